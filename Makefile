@@ -1,0 +1,39 @@
+# Every target sets up what it needs. `make test TORCH=2.11.0` tests another PyTorch, in its own venv.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv-$(TORCH)
+BIN := $(VENV)/bin
+CORE := $(wildcard src/oarlock/shm/core/*)
+
+.PHONY: demo test test-cluster lint clean
+
+demo: $(VENV)/.oarlock
+	$(BIN)/oarlock run -n 2 examples/gpt.py
+
+test: $(VENV)/.tools
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-cluster: $(VENV)/.tools
+	$(BIN)/pytest -m cluster tests/cluster $(PYTEST_ARGS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv-* build dist src/*.egg-info src/oarlock/shm/*.so
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	touch $@
+
+$(VENV)/.oarlock: $(VENV)/.torch pyproject.toml setup.py $(CORE)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.oarlock
+	$(BIN)/pip install --quiet --editable '.[test,lint]' torch==$(TORCH)
+	touch $@

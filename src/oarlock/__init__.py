@@ -1,0 +1,61 @@
+"""A distributed training runtime for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from oarlock.errors import CheckpointError, CollectiveError, ConfigError, JobFailed, OarlockError
+
+if TYPE_CHECKING:
+    from oarlock.backend import use_shared_memory
+    from oarlock.batches import Batches
+    from oarlock.checkpoint import load, save
+    from oarlock.config import ParallelConfig
+    from oarlock.launch.spawn import spawn
+    from oarlock.parallel import ParallelModel, parallelize
+    from oarlock.world import World, init
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batches",
+    "CheckpointError",
+    "CollectiveError",
+    "ConfigError",
+    "JobFailed",
+    "OarlockError",
+    "ParallelConfig",
+    "ParallelModel",
+    "World",
+    "init",
+    "load",
+    "parallelize",
+    "save",
+    "spawn",
+    "use_shared_memory",
+]
+
+# Imported on first use, so that `import oarlock` loads no torch.
+_HOMES = {
+    "Batches": "batches",
+    "ParallelConfig": "config",
+    "ParallelModel": "parallel",
+    "World": "world",
+    "init": "world",
+    "load": "checkpoint",
+    "parallelize": "parallel",
+    "save": "checkpoint",
+    "spawn": "launch.spawn",
+    "use_shared_memory": "backend",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"oarlock.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Benchmarks that time Oarlock beside its peers, in the same run."""

@@ -1,0 +1,43 @@
+"""Finds the command and runs it. A command is a module here with `main(argv) -> int`."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib import import_module
+
+from oarlock import __version__
+from oarlock.cli.usage import Parser
+from oarlock.errors import ConfigError, OarlockError
+
+COMMANDS = {
+    "run": "start a script on several ranks; takes torchrun's flags",
+    "plan": "show how a config lays out the ranks, without starting any",
+    "status": "show where each rank of your running jobs is",
+    "bench": "measure this machine, Oarlock beside its peers",
+    "export": "write a checkpoint's weights as one safetensors file",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(
+        prog="oarlock",
+        description="A distributed training runtime for PyTorch.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"oarlock {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
+    command = parser.parse_args(argv[:1]).command
+    try:
+        return int(import_module(f"oarlock.cli.{command}").main(argv[1:]))
+    except OarlockError as error:
+        print(f"oarlock {command}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,1 @@
+"""The C core and its typed binding. Needs no torch."""
