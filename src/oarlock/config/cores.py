@@ -1,0 +1,37 @@
+"""How many cores this process may use."""
+
+import math
+import os
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The processors in this process's affinity mask, capped by its cgroup's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cgroup_cores() or cores)
+
+
+def cgroup_cores(root: Path = Path("/")) -> int | None:
+    """The tightest quota on the way up from this process's cgroup, in version 1 or 2."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return None
+    quotas = []
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            quotas.append(_quota(root / "sys/fs/cgroup" / controllers / folder, files))
+    return min(filter(None, quotas), default=None)
+
+
+def _quota(folder: Path, files: tuple[str, ...]) -> int | None:
+    try:
+        quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+    except (OSError, ValueError):  # No such group in this container, or "max".
+        return None
+    return math.ceil(quota / period) if quota > 0 else None

@@ -1,0 +1,110 @@
+"""Reads the `[parallel]` table from a TOML file, however the editor saved it."""
+
+import codecs
+import difflib
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from oarlock.config.schema import ParallelConfig
+from oarlock.config.tables import Settings, flatten, normal_key
+from oarlock.errors import ConfigError
+
+_MAX_BYTES = 16 << 20
+
+
+def read_settings(path: str | os.PathLike[str]) -> Settings:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {os.fspath(path)}: {error.strerror}") from None
+    try:
+        return _parallel_table(_parse(_decode(data)))
+    except ConfigError as error:
+        raise ConfigError(f"{os.fspath(path)}: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    # Keys and values are ASCII, so a byte of a legacy encoding can only be harmless or fail loudly.
+    text = data.decode(encoding, errors="replace")
+    if len(data) > _MAX_BYTES or "\0" in text:
+        raise ConfigError("this is not a text file; a config is TOML with a [parallel] table")
+    # Files that were joined with `cat` have byte-order marks inside, and web pages give hard spaces.
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        lines = text.split("\n")
+        place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
+        number = int(place[1]) if place and place[1] else len(text.rstrip().split("\n"))
+        problem = str(error)[: place.start()] if place else str(error)
+        line = lines[number - 1].strip()
+        raise ConfigError(f"line {number}: {problem} in {line[:80]!r}{_syntax_hint(line)}") from None
+
+
+def _syntax_hint(line: str) -> str:
+    if re.match(r"\{|---|[\"\w.-]+\s*:", line):
+        return "; a config is TOML (key = value), not JSON or YAML"
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return '; use straight quotes (")'
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return "; write true or false in lower case"
+    if bare := re.search(r"=\s*(\d*[A-Za-z][^\s#]*)", line):
+        return "" if bare[1] in ("true", "false") else f'; text needs quotes: "{bare[1]}"'
+    return ""
+
+
+def _parallel_table(document: dict[str, Any]) -> Settings:
+    ours = [table for name, table in document.items() if _root(name) == "parallel"]
+    _refuse_strays({name: value for name, value in document.items() if _root(name) != "parallel"})
+    if document and not ours:
+        nested = [key for key, _ in flatten(document) if ".parallel." in key]
+        found = f"[{nested[0].partition('.parallel.')[0]}.parallel]" if nested else ", ".join(document)
+        raise ConfigError(f"there is no [parallel] table, only {found}; put the keys under [parallel]")
+    table: dict[str, Any] = {}
+    for key, value in flatten({name: value for name, value in document.items() if _root(name) == "parallel"}):
+        if key == "parallel":
+            raise ConfigError("parallel must be one table; write its header as [parallel]")
+        if table.setdefault(key.removeprefix("parallel."), value) != value:
+            raise ConfigError(f"{key} is set twice, in different spellings; keep one of them")
+    return ParallelConfig.parse(table)
+
+
+def _root(name: str) -> str:
+    return normal_key(name).partition(".")[0]
+
+
+def _refuse_strays(others: dict[str, Any]) -> None:
+    """Other tables belong to other programs, unless all that they hold would be valid as ours."""
+    for name, value in others.items():
+        if isinstance(value, dict) and value and _is_misspelt(name) and _is_ours(value):
+            raise ConfigError(f"unknown table [{name}]; did you mean [parallel]?")
+        if value != {} and _is_ours({name: value}):
+            if isinstance(value, dict):
+                raise ConfigError(f"[{name}] is outside [parallel]; write its header as [parallel.{name}]")
+            raise ConfigError(f"{name} is outside [parallel]; put the header [parallel] above it")
+
+
+def _is_misspelt(name: str) -> bool:
+    return bool(difflib.get_close_matches(normal_key(name), ["parallel"], cutoff=0.75))
+
+
+def _is_ours(table: dict[str, Any]) -> bool:
+    try:
+        return bool(ParallelConfig.parse(table))
+    except ConfigError:
+        return False

@@ -1,0 +1,228 @@
+"""The `[parallel]` table: its keys, which of them contradict each other, and the sizes they imply."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from oarlock.config.address import join_endpoint, parse_endpoint, parse_host, parse_port
+from oarlock.config.tables import Table, quote
+from oarlock.errors import ConfigError
+
+MAX_RANKS = 1_048_576
+
+Mode = Literal["single", "ddp", "fsdp"]
+
+_COLLECTIVE_KEYS = [
+    f"data.collective_{name}" for name in ("num_nodes", "global_address", "node_address", "data_service_port")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Table):
+    size: int | None = None
+    backend: Literal["auto", "gloo", "nccl", "xccl"] = "auto"
+    collective_num_nodes: int | None = None
+    collective_global_address: str | None = None
+    collective_node_address: str | None = None
+    collective_data_service_port: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FsdpConfig(Table):
+    shard_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorConfig(Table):
+    size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig(Table):
+    enabled: bool | None = None
+    stage_count: int | None = None
+    virtual_stages_per_rank: int = 1
+    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Where the nodes of a job meet."""
+
+    num_nodes: int
+    host: str
+    port: int
+    node_address: str
+    data_service_port: int
+
+    @property
+    def global_address(self) -> str:
+        return f"tcp://{join_endpoint(self.host, self.port)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig(Table):
+    """The `[parallel]` table. None means "derive it". A mapping may stand for any of the inner tables."""
+
+    mode: Mode | None = None
+    world_size: int | None = None
+    microbatches: int = 1
+    precision: Literal["fp32", "bf16"] = "fp32"
+    activation_checkpointing: bool = False
+    data: DataConfig = field(default_factory=DataConfig)
+    fsdp: FsdpConfig = field(default_factory=FsdpConfig)
+    tensor: TensorConfig = field(default_factory=TensorConfig)
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+
+    def __post_init__(self) -> None:
+        self.normalize()
+
+    @property
+    def collective(self) -> Collective | None:
+        missing = [key for key in _COLLECTIVE_KEYS if self.value_of(key) is None]
+        if missing == _COLLECTIVE_KEYS:
+            return None
+        if missing:
+            given = self._quote(*(key for key in _COLLECTIVE_KEYS if key not in missing))
+            absent = ", ".join(f"parallel.{key}" for key in missing)
+            raise ConfigError(f"{given} also needs {absent}; set all four collective keys, or none")
+        nodes, meeting, node, port = map(self.value_of, _COLLECTIVE_KEYS)
+        _, about_meeting, about_node, about_port = map(self._quote, _COLLECTIVE_KEYS)
+        return Collective(
+            nodes,
+            *parse_endpoint(meeting, about_meeting),
+            parse_host(node, about_node),
+            parse_port(str(port), about_port),
+        )
+
+    def ranks_needed(self) -> int:
+        """The smallest world that fits."""
+        if self.world_size:
+            return self.world_size
+        replica = (self._stages() or 1) * (self.tensor.size or 1)
+        if self.data.size:
+            return self.data.size * replica
+        shards = self.fsdp.shard_size if self.mode == "fsdp" else None
+        return math.lcm(replica * (shards or 1), self.data.collective_num_nodes or 1)
+
+    def ranks_per_node(self) -> int:
+        """How many ranks to start here, if nobody says."""
+        ranks, nodes = self.ranks_needed(), self.data.collective_num_nodes or 1
+        self.resolved(ranks)
+        if ranks % nodes:
+            raise ConfigError(
+                f"{ranks} ranks do not divide evenly over {self._quote('data.collective_num_nodes')}; "
+                "change a size, or give each node its share with `oarlock run -n`"
+            )
+        return ranks // nodes
+
+    def resolved(self, world_size: int, source: str | None = None) -> "ParallelConfig":
+        """This config with every size filled in. `source` says in errors where the world size came from."""
+        job = source or f"a job of {world_size} rank{'s' * (world_size != 1)}"
+        if world_size > MAX_RANKS:
+            raise ConfigError(f"{world_size:,} ranks are more than the limit of {MAX_RANKS:,}")
+        if self.world_size not in (None, world_size):
+            raise ConfigError(
+                f"{self._quote('world_size')} does not match {job}; make them equal, or leave world_size out"
+            )
+        if self.mode == "single":
+            self._check_single(world_size, job)
+        data, stages, tensor = self._sizes(world_size, job)
+        if stages == 1 and self.pipeline.virtual_stages_per_rank > 1 and self.pipeline.enabled is None:
+            raise ConfigError(
+                f"{self._quote('pipeline.virtual_stages_per_rank')} needs a pipeline; "
+                "set parallel.pipeline.stage_count to 2 or more"
+            )
+        derived: dict[str, Any] = {
+            "mode": self.mode or ("single" if world_size == 1 else "ddp"),
+            "world_size": world_size,
+            "data.size": data,
+            "fsdp.shard_size": self._shard_size(data) if self.mode == "fsdp" else None,
+            "tensor.size": tensor,
+            "pipeline.enabled": stages > 1,
+            "pipeline.stage_count": stages,
+            "pipeline.virtual_stages_per_rank": self.pipeline.virtual_stages_per_rank if stages > 1 else 1,
+        }
+        if collective := self.collective:
+            if collective.num_nodes > world_size:
+                raise ConfigError(
+                    f"{self._quote('data.collective_num_nodes')} needs a rank on each node, more than "
+                    f"{job} has; start more ranks, or name fewer nodes"
+                )
+            derived["data.collective_global_address"] = collective.global_address
+        return self.from_settings(self.settings() | derived)
+
+    def unused(self) -> list[str]:
+        """A sentence for each key that another one switches off."""
+        notes = []
+        if self.fsdp.shard_size and self.mode != "fsdp":
+            notes.append(f'{self._quote("fsdp.shard_size")} has no effect unless parallel.mode is "fsdp"')
+        if self.pipeline.enabled is False and (self.pipeline.stage_count or 1) > 1:
+            stages, enabled = self._quote("pipeline.stage_count"), self._quote("pipeline.enabled")
+            notes.append(f"{stages} has no effect while {enabled}")
+        return notes
+
+    def differences(self, other: "ParallelConfig") -> dict[str, tuple[Any, Any]]:
+        """Both values of each key on which two members of one job may not differ, but do."""
+        values = {key: (self.value_of(key), other.value_of(key)) for key in self.keys()}
+        # Each node has its own address, and may know the meeting place by another name.
+        del values["data.collective_node_address"], values["data.collective_global_address"]
+        del values["data.collective_data_service_port"]
+        return {key: (ours, theirs) for key, (ours, theirs) in values.items() if ours != theirs}
+
+    def _quote(self, *keys: str, separator: str = ", ") -> str:
+        return separator.join(quote(key, self.value_of(key)) for key in keys)
+
+    def _stages(self) -> int | None:
+        return 1 if self.pipeline.enabled is False else self.pipeline.stage_count
+
+    def _check_single(self, world_size: int, job: str) -> None:
+        if world_size > 1:
+            sizes = ("world_size", "data.size", "pipeline.stage_count", "tensor.size", _COLLECTIVE_KEYS[0])
+            asked = self._quote(*(key for key in sizes if (self.value_of(key) or 1) > 1))
+            raise ConfigError(
+                f'{self._quote("mode")} means one rank, which contradicts {asked or job}; use mode = "ddp", '
+                "or run one rank"
+            )
+
+    def _sizes(self, world_size: int, job: str) -> tuple[int, int, int]:
+        sizes = {
+            "data.size": self.data.size,
+            "pipeline.stage_count": self._stages(),
+            "tensor.size": self.tensor.size,
+        }
+        given = {key: size for key, size in sizes.items() if size}
+        product = math.prod(given.values())
+        # What is left over goes to the replicas, or else to a pipeline that is enabled without a size.
+        open_pipeline = self.pipeline.enabled and not self.pipeline.stage_count
+        open_key = "pipeline.stage_count" if open_pipeline else "data.size"
+        if open_pipeline and not self.data.size:
+            raise ConfigError(
+                f"{self._quote('pipeline.enabled')} needs a size; set parallel.pipeline.stage_count "
+                "(or --pp), or parallel.data.size to derive it"
+            )
+        if world_size % product or (open_key in given and product != world_size):
+            named = self._quote("world_size") if self.world_size else job
+            terms = " x ".join(quote(key, size) for key, size in given.items() if size > 1 or key == open_key)
+            ranks = f"{product}" if open_key in given else f"a multiple of {product}"
+            raise ConfigError(
+                f"{terms} needs {ranks} rank{'s' * (product != 1)}, which does not match {named}; "
+                f"run {ranks}, or change a size so that data.size x stage_count x tensor.size = {world_size}"
+            )
+        given.setdefault(open_key, world_size // product)
+        data, stages, tensor = (given.get(key, 1) for key in sizes)
+        if self.pipeline.enabled and stages == 1:
+            raise ConfigError(
+                f"{self._quote('pipeline.enabled')} contradicts a stage_count of 1; set "
+                "parallel.pipeline.stage_count to 2 or more, or leave enabled out"
+            )
+        return data, stages, tensor
+
+    def _shard_size(self, data: int) -> int:
+        shards = self.fsdp.shard_size or data
+        if data % shards:
+            raise ConfigError(
+                f"{self._quote('fsdp.shard_size')} does not divide {quote('data.size', data)}; "
+                f"give a divisor of {data}, or leave shard_size out"
+            )
+        return shards

@@ -1,0 +1,162 @@
+"""`oarlock.init()`."""
+
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from oarlock.backend import use_shared_memory
+from oarlock.config import ConfigSource, ParallelConfig, Runtime, load_config, resolve
+from oarlock.config.devices import DEVICE_OF_BACKEND
+from oarlock.config.tables import show
+from oarlock.errors import ConfigError
+from oarlock.world.bridge import hand_to_launcher
+from oarlock.world.devices import DeviceLike, choose_device, occupy
+from oarlock.world.mesh import Meshes
+from oarlock.world.stores import agree_on_config, job_store
+from oarlock.world.world import World, active_world
+
+
+def init(
+    config: ConfigSource = None,
+    *,
+    backend: str | None = None,
+    store: dist.Store | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    device: DeviceLike = None,
+    timeout: float | timedelta | None = None,
+) -> World:
+    """Joins the job and returns this rank's `World`.
+
+    Works under `oarlock run`, torchrun, srun and mpirun, alone, or with a `store`, `rank` and `world_size`.
+    If the config asks for several ranks and nothing has started them, the script starts over on that many.
+    A second call returns the same world, and a default process group that the script made is adopted.
+
+    Args:
+        config: A `ParallelConfig`, a mapping shaped like the `[parallel]` table, or a TOML file's path.
+        backend: "gloo", "nccl" or "xccl". By default it follows the device.
+        store: Any c10d store, in place of MASTER_ADDR and MASTER_PORT.
+        rank: In place of RANK.
+        world_size: In place of WORLD_SIZE.
+        device: By default this rank's accelerator, or else the CPU.
+        timeout: How long to wait for other ranks, here and in each collective; seconds or a timedelta.
+    """
+    limit = _as_timedelta(timeout)
+    if store is not None and not isinstance(store, dist.Store):
+        raise ConfigError(f"store={store!r} is not valid; give a c10d store, such as a TCPStore or FileStore")
+    if dist.is_initialized():
+        _check_against_group(store, rank, world_size)
+        if world := active_world():
+            return _same_world(world, config, backend, device, limit)
+        return _adopt_group(load_config(config, os.environ), backend, device, limit)
+
+    asked = load_config(config, os.environ)
+    runtime = resolve(asked, os.environ, rank=rank, world_size=world_size, has_store=store is not None)
+    chosen, backend = choose_device(runtime, device, backend)
+    if runtime.is_local_bridge:
+        hand_to_launcher(asked)
+    _note_unused(asked, runtime)
+    occupy(chosen, runtime)
+    patience = limit or dist.default_pg_timeout
+    store = job_store(runtime, store, patience)
+    if runtime.world_size > 1:
+        agree_on_config(store, runtime, backend, patience)
+    use_shared_memory()
+    _make_default_group(runtime, store, chosen, backend, limit)
+    return World(runtime, chosen, backend, Meshes(runtime, chosen.type, limit), owns_group=True)
+
+
+def _as_timedelta(timeout: object) -> timedelta | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None:
+        return None
+    if not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
+        raise ConfigError(f"timeout={timeout!r} is not valid; give a positive number of seconds")
+    return timedelta(seconds=seconds)
+
+
+def _note_unused(config: ParallelConfig, runtime: Runtime) -> None:
+    if runtime.global_rank == 0:
+        for note in config.unused():
+            print(f"oarlock: {note}", file=sys.stderr)
+
+
+def _make_default_group(
+    runtime: Runtime, store: dist.Store, device: torch.device, backend: str, timeout: timedelta | None
+) -> None:
+    on_accelerator = backend != "gloo"
+    dist.init_process_group(
+        # Checkpoints and object collectives need CPU tensors to work beside the accelerator's.
+        f"cpu:gloo,{device.type}:{backend}" if on_accelerator else backend,
+        store=store,
+        rank=runtime.global_rank,
+        world_size=runtime.world_size,
+        timeout=timeout,
+        device_id=device if on_accelerator else None,
+    )
+    if on_accelerator:
+        # The first collective connects the ranks. A bad network should show here, not in the first step.
+        dist.all_reduce(torch.zeros(1, device=device))
+        torch.get_device_module(device).synchronize(device)
+
+
+def _check_against_group(store: dist.Store | None, rank: int | None, world_size: int | None) -> None:
+    fix = "close the world, or destroy the process group, before starting another"
+    if store is not None:
+        raise ConfigError(f"init() was given a store, but this process is already in a job; {fix}")
+    for name, given, actual in (
+        ("rank", rank, dist.get_rank()),
+        ("world_size", world_size, dist.get_world_size()),
+    ):
+        if given not in (None, actual):
+            raise ConfigError(f"{name}={given!r}, but this process is already in a job with {actual}; {fix}")
+
+
+def _same_world(
+    world: World, config: ConfigSource, backend: str | None, device: DeviceLike, timeout: timedelta | None
+) -> World:
+    changes = []
+    if config is not None:
+        again = load_config(config, os.environ).resolved(world.size)
+        differences = world.config.differences(again).items()
+        changes += [f"parallel.{key} from {show(old)} to {show(new)}" for key, (old, new) in differences]
+    if backend is not None and str(backend).lower() not in ("auto", world.backend):
+        changes.append(f"the backend from {world.backend} to {backend}")
+    if device is not None and choose_device(world.runtime, device, world.backend)[0] != world.device:
+        changes.append(f"the device from {world.device} to {device}")
+    if timeout not in (None, world._meshes.timeout):
+        changes.append("the timeout")
+    if changes:
+        raise ConfigError(
+            f"init() was already called, and cannot change {', '.join(changes)}; call world.close() first"
+        )
+    return world
+
+
+def _adopt_group(
+    config: ParallelConfig, backend: str | None, device: DeviceLike, timeout: timedelta | None
+) -> World:
+    """Builds the world on the script's own default group, which stays the script's to destroy."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    runtime = resolve(config, os.environ, rank=rank, world_size=size, has_store=True)
+    backends = {pair.rpartition(":")[2] for pair in dist.get_backend_config().split(",")}
+    if backend is None and config.data.backend == "auto" and len(backends) == 1:
+        backend = next(iter(backends & DEVICE_OF_BACKEND.keys()), None)
+    chosen, backend = choose_device(runtime, device, backend)
+    if backend not in backends:
+        raise ConfigError(
+            f"the script's process group runs on {dist.get_backend_config()}, not {backend}; "
+            "leave init_process_group to oarlock.init()"
+        )
+    _note_unused(config, runtime)
+    occupy(chosen, runtime)
+    if size > 1:
+        assert dist.group.WORLD is not None
+        patience = timeout or dist.default_pg_timeout
+        store = job_store(runtime, dist.group.WORLD.get_group_store(), patience)
+        agree_on_config(store, runtime, backend, patience)
+    use_shared_memory()
+    return World(runtime, chosen, backend, Meshes(runtime, chosen.type, timeout), owns_group=False)

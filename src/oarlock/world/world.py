@@ -1,0 +1,118 @@
+"""A rank's handle on its job."""
+
+import atexit
+import os
+import sys
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from oarlock._torch_compat.teardown import abort_process_groups
+from oarlock.backend import transport_of
+from oarlock.config import ParallelConfig, RankLayout, Runtime
+from oarlock.errors import ConfigError
+from oarlock.world import memory
+from oarlock.world.mesh import Meshes
+
+_active: "World | None" = None
+
+
+class World:
+    """This process's part in a job. `oarlock.init()` makes it."""
+
+    def __init__(
+        self, runtime: Runtime, device: torch.device, backend: str, meshes: Meshes, *, owns_group: bool
+    ) -> None:
+        global _active
+        assert dist.group.WORLD is not None
+        self.runtime = runtime
+        self.config: ParallelConfig = runtime.config
+        self.layout: RankLayout = runtime.ranks[runtime.global_rank]
+        self.rank = runtime.global_rank
+        self.size = runtime.world_size
+        self.local_rank = runtime.local_rank
+        self.is_primary = self.rank == 0
+        self.device = device
+        self.backend = backend
+        self.transport = transport_of(dist.group.WORLD) if backend == "gloo" else backend
+        self.mesh: DeviceMesh = meshes.whole
+        self._meshes = meshes
+        self._group = dist.group.WORLD
+        self._owns_group = owns_group
+        self._pid = os.getpid()
+        _active = self
+
+    @property
+    def shard_mesh(self) -> DeviceMesh:
+        """What `fully_shard` takes: the "data" axis, split into "replicate" and "shard" by a `shard_size`."""
+        return self._meshes.shards
+
+    def print(self, *values: object, **options: Any) -> None:
+        """`print`, on rank 0 only, and flushed."""
+        if self.is_primary:
+            options.setdefault("flush", True)
+            print(*values, **options)
+
+    def summary(self) -> str:
+        """One line that says how the job runs."""
+        return f"{self.runtime.summary()}, on {self.device.type} over {self.transport}"
+
+    def memory(self, *, synchronize: bool = False) -> memory.Memory | None:
+        """What this rank holds on its device, or None if that cannot be told. Never raises."""
+        return memory.measure(self.device, synchronize)
+
+    def release_memory(self, *, allow_cuda: bool = False) -> bool:
+        """Hands cached memory back to the system, and returns whether it did.
+
+        On CUDA that stalls the device and slows the next steps, so it takes `allow_cuda=True`.
+        """
+        return memory.release(self.device, allow_cuda)
+
+    def close(self) -> None:
+        """Leaves the job, without waiting for the other ranks. Safe to repeat, and done at exit."""
+        self._leave(failed=sys.exception() is not None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._leave(failed=error is not None and not (isinstance(error, SystemExit) and not error.code))
+
+    def __repr__(self) -> str:
+        return f"<World rank {self.rank}; {self.summary()}>"
+
+    def _leave(self, failed: bool) -> None:
+        global _active
+        if active_world() is not self:
+            return
+        _active = None
+        if not self._owns_group:
+            return
+        if failed and self.backend == "nccl":
+            abort_process_groups()
+        else:
+            dist.destroy_process_group()
+
+
+def active_world() -> World | None:
+    """The open world of this process. A forked child has none, nor has a script that destroyed the group."""
+    if _active is not None and _active._pid == os.getpid() and _active._group is dist.group.WORLD:
+        return _active
+    return None
+
+
+def current_world() -> World:
+    if (world := active_world()) is None:
+        raise ConfigError("this process is not part of a job; call oarlock.init() first")
+    return world
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    if world := active_world():
+        world._leave(failed=hasattr(sys, "last_value"))  # Python sets it for an uncaught exception.
