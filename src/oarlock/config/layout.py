@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -62,25 +63,24 @@ class Layout:
 
     def __getitem__(self, rank: int) -> RankLayout:
         rank = range(len(self))[rank]
-        predecessor, successor = self.neighbours(rank)
         return RankLayout(
-            global_rank=rank,
-            pipeline_stage_id=self.pipeline.index(rank),
-            data_parallel_rank=self.data.index(rank),
-            tensor_parallel_rank=self.tensor.index(rank),
-            predecessor_global_rank=predecessor,
-            successor_global_rank=successor,
-            is_first_stage=predecessor is None,
-            is_last_stage=successor is None,
+            **self.position(rank),
             pipeline_group_ranks=list(self.pipeline.group(rank)),
             data_parallel_group_ranks=list(self.data.group(rank)),
             tensor_parallel_group_ranks=list(self.tensor.group(rank)),
         )
 
-    def neighbours(self, rank: int) -> tuple[int | None, int | None]:
-        """The ranks of the stages before and after this one."""
+    def position(self, rank: int) -> dict[str, Any]:
+        """The fields of a `RankLayout` but for its groups, which can be long."""
         stage, stride = self.pipeline.index(rank), self.pipeline.stride
-        return (
-            rank - stride if stage > 0 else None,
-            rank + stride if stage < self.pipeline.size - 1 else None,
-        )
+        is_first, is_last = stage == 0, stage == self.pipeline.size - 1
+        return {
+            "global_rank": rank,
+            "pipeline_stage_id": stage,
+            "data_parallel_rank": self.data.index(rank),
+            "tensor_parallel_rank": self.tensor.index(rank),
+            "predecessor_global_rank": None if is_first else rank - stride,
+            "successor_global_rank": None if is_last else rank + stride,
+            "is_first_stage": is_first,
+            "is_last_stage": is_last,
+        }

@@ -91,7 +91,7 @@ def _is_table(kind: Any) -> bool:
 
 
 @cache
-def _kinds(table: type[Table]) -> dict[str, Any]:
+def _kinds(table: type) -> dict[str, Any]:
     kinds: dict[str, Any] = {}
     for field in dataclasses.fields(table):
         kind: Any = field.type

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ class World:
         self._group = dist.group.WORLD
         self._owns_group = owns_group
         self._pid = os.getpid()
+        self._closers: list[Callable[[], object]] = []
         _active = self
 
     @property
@@ -90,13 +92,24 @@ class World:
         global _active
         if active_world() is not self:
             return
-        _active = None
-        if not self._owns_group:
-            return
-        if failed and self.backend == "nccl":
-            abort_process_groups()
-        else:
-            dist.destroy_process_group()
+        try:
+            while self._closers and not failed:
+                self._closers.pop(0)()
+        except BaseException:
+            failed = True
+            raise
+        finally:
+            _active = None
+            if self._owns_group and failed and self.backend == "nccl":
+                abort_process_groups()
+            elif self._owns_group:
+                dist.destroy_process_group()
+
+
+def on_close(world: World, finish: Callable[[], object]) -> None:
+    """Has `finish` called when the world closes without a failure, while its groups still work."""
+    if finish not in world._closers:
+        world._closers.append(finish)
 
 
 def active_world() -> World | None:
@@ -114,5 +127,12 @@ def current_world() -> World:
 
 @atexit.register
 def _leave_at_exit() -> None:
-    if world := active_world():
-        world._leave(failed=hasattr(sys, "last_value"))  # Python sets it for an uncaught exception.
+    try:
+        if world := active_world():
+            world._leave(failed=hasattr(sys, "last_value"))  # Python sets it for an uncaught exception.
+    except Exception as error:
+        # Python ignores an exit hook's exception, and a job whose last save failed must not exit with 0.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

@@ -1,0 +1,140 @@
+"""`oarlock plan`: shows what a config resolves to. Starts nothing and imports no torch."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import BinaryIO
+
+from oarlock.cli import config_flags
+from oarlock.cli.usage import Parser
+from oarlock.config import Layout, Runtime, resolve, schedule
+from oarlock.config.layout import Axis
+from oarlock.config.runtime import runtime_of
+from oarlock.config.schema import MAX_RANKS
+
+_MOST_ROWS = 16
+_PLAIN_FIELDS = (
+    "mode",
+    "world_size",
+    "global_rank",
+    "local_rank",
+    "data_parallel_size",
+    "local_data_parallel_size",
+    "tensor_parallel_size",
+    "process_group_launch",
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="oarlock plan", description="Show how a config lays out the ranks. Starts nothing.")
+    parser.add_argument(
+        "-n",
+        type=int,
+        metavar="N",
+        help=f"plan a job of N ranks in all (at most {MAX_RANKS:,}), in place of reading WORLD_SIZE and RANK",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the runtime and every rank's place as JSON"
+    )
+    config_flags.add_arguments(parser)
+    args = parser.parse_args(argv)
+    if args.n is not None and args.n < 1:
+        parser.error(f"-n {args.n} is not valid; give 1 or more")
+    config, _ = config_flags.load(args)
+    if args.n is None:
+        runtime = resolve(config, os.environ)
+    else:
+        runtime = runtime_of(config.resolved(args.n, f"-n {args.n}"))
+    for note in config.unused():
+        print(f"oarlock plan: {note}", file=sys.stderr)
+    if args.json:
+        write_json(runtime, sys.stdout.buffer)
+    else:
+        print("\n".join(describe(runtime, shutil.get_terminal_size((100, 24)).columns)))
+    sys.stdout.flush()
+    return 0
+
+
+def describe(runtime: Runtime, width: int) -> Iterator[str]:
+    yield runtime.summary()
+    if runtime.is_local_bridge:
+        yield f"`python SCRIPT` starts {runtime.local_world_size:,} of them here, at oarlock.init()"
+    yield ""
+    yield from _grid(runtime.ranks, width)
+    if pipeline := runtime.pipeline:
+        config = runtime.config
+        shape = (
+            config.pipeline.schedule,
+            pipeline.stage_count,
+            pipeline.virtual_stages_per_rank,
+            config.microbatches,
+        )
+        yield ""
+        yield from schedule.draw(*shape, width=width)
+        yield f"idle share: {schedule.idle_share(*shape):.1%}; more microbatches lower it"
+
+
+def _grid(layout: Layout, width: int) -> Iterator[str]:
+    """A row for each replica and a column for each stage. A cell holds a tensor group."""
+
+    def cell(replica: int, stage: int) -> str:
+        ranks = layout.tensor.group(replica * layout.data.stride + stage * layout.pipeline.stride)
+        return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+
+    replicas, stages = layout.data.size, layout.pipeline.size
+    step = max(len(cell(replicas - 1, stages - 1)), len(f"stage {stages - 1}")) + 2
+    margin = len(f"replica {replicas - 1}") + 2
+    columns = _abridged(stages, max(3, (width - margin) // step))
+    rows = [("", ["..." if stage is None else f"stage {stage}" for stage in columns])] if stages > 1 else []
+    for replica in _abridged(replicas, _MOST_ROWS):
+        cells = ["..." if replica is None or stage is None else cell(replica, stage) for stage in columns]
+        rows.append(("..." if replica is None else f"replica {replica}", cells))
+    for label, cells in rows:
+        yield (label.ljust(margin) + "".join(text.ljust(step) for text in cells)).rstrip()
+
+
+def _abridged(count: int, most: int) -> list[int | None]:
+    """At most `most` of the indices, with None for the gap before the last."""
+    return list(range(count)) if count <= most else [*range(most - 2), None, count - 1]
+
+
+def write_json(runtime: Runtime, output: BinaryIO) -> None:
+    """Each rank lists its groups, so the text grows with the square of the ranks. It is streamed."""
+    head = {name: getattr(runtime, name) for name in _PLAIN_FIELDS}
+    head["collective"] = runtime.collective and {
+        name: getattr(runtime.collective, name)
+        for name in ("num_nodes", "global_address", "node_address", "data_service_port")
+    }
+    head["pipeline"] = runtime.pipeline and asdict(runtime.pipeline)
+    output.write(json.dumps(head, indent=2).removesuffix("\n}").encode() + b',\n  "ranks": [')
+    layout = runtime.ranks
+    groups = [
+        (b', "pipeline_group_ranks": ', _GroupTexts(layout.pipeline)),
+        (b', "data_parallel_group_ranks": ', _GroupTexts(layout.data)),
+        (b', "tensor_parallel_group_ranks": ', _GroupTexts(layout.tensor)),
+    ]
+    for rank in range(runtime.world_size):
+        place = json.dumps(layout.position(rank)).removesuffix("}").encode()
+        output.write((b",\n    " if rank else b"\n    ") + place)
+        for key, texts in groups:
+            output.write(key)
+            output.write(texts.of(rank))
+        output.write(b"}")
+    output.write(b"\n  ]\n}\n")
+
+
+class _GroupTexts:
+    """The groups of an axis as JSON, each kept from its first rank to its last."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self._texts: dict[int, bytes] = {}
+
+    def of(self, rank: int) -> bytes:
+        group = self._axis.group(rank)
+        if rank == group[0]:
+            self._texts[rank] = json.dumps(list(group), separators=(",", ":")).encode()
+        return self._texts.pop(group[0]) if rank == group[-1] else self._texts[group[0]]
