@@ -69,19 +69,16 @@ def _syntax_hint(line: str) -> str:
 
 
 def _parallel_table(document: dict[str, Any]) -> Settings:
-    ours = [table for name, table in document.items() if _root(name) == "parallel"]
-    _refuse_strays({name: value for name, value in document.items() if _root(name) != "parallel"})
+    ours = {name: value for name, value in document.items() if _root(name) == "parallel"}
+    _refuse_strays({name: value for name, value in document.items() if name not in ours})
     if document and not ours:
         nested = [key for key, _ in flatten(document) if ".parallel." in key]
         found = f"[{nested[0].partition('.parallel.')[0]}.parallel]" if nested else ", ".join(document)
         raise ConfigError(f"there is no [parallel] table, only {found}; put the keys under [parallel]")
-    table: dict[str, Any] = {}
-    for key, value in flatten({name: value for name, value in document.items() if _root(name) == "parallel"}):
-        if key == "parallel":
-            raise ConfigError("parallel must be one table; write its header as [parallel]")
-        if table.setdefault(key.removeprefix("parallel."), value) != value:
-            raise ConfigError(f"{key} is set twice, in different spellings; keep one of them")
-    return ParallelConfig.parse(table)
+    pairs = list(flatten(ours))
+    if "parallel" in dict(pairs):
+        raise ConfigError("parallel must be one table; write its header as [parallel]")
+    return ParallelConfig.parse_pairs((key.removeprefix("parallel."), value) for key, value in pairs)
 
 
 def _root(name: str) -> str:

@@ -4,8 +4,7 @@ import dataclasses
 import difflib
 import json
 import numbers
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
@@ -24,9 +23,13 @@ class Table:
     @classmethod
     def parse(cls, table: Mapping[str, Any]) -> Settings:
         """Checks each key and value of a nested or dotted mapping, but not how they fit together."""
+        return cls.parse_pairs(flatten(table))
+
+    @classmethod
+    def parse_pairs(cls, pairs: Iterable[tuple[str, Any]]) -> Settings:
         kinds = _kinds(cls)
         settings: Settings = {}
-        for key, value in flatten(table):
+        for key, value in pairs:
             if value is None:
                 continue
             if key not in kinds:
@@ -90,8 +93,7 @@ def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Table)
 
 
-@cache
-def _kinds(table: type) -> dict[str, Any]:
+def _kinds(table: type[Table]) -> dict[str, Any]:
     kinds: dict[str, Any] = {}
     for field in dataclasses.fields(table):
         kind: Any = field.type

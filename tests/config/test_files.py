@@ -1,0 +1,81 @@
+import codecs
+
+import pytest
+
+from oarlock import ConfigError
+from oarlock.config.files import read_settings
+
+CLEAN = '[parallel]\nmode = "ddp"  # café\nworld_size = 4\n\n[parallel.pipeline]\nstage_count = 2\n'
+SETTINGS = {"mode": "ddp", "world_size": 4, "pipeline.stage_count": 2}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "job.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_settings(path)
+
+    return read
+
+
+SAVED = {
+    "clean": CLEAN,
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "hard spaces": CLEAN.replace(" ", "\xa0"),
+    "capitals": CLEAN.upper(),
+    "quoted numbers": CLEAN.replace("4", '"4"').replace("2", "' 2'"),
+    "whole floats": CLEAN.replace("4", "4.0"),
+    "dashes": CLEAN.replace("_", "-"),
+    "dotted": 'parallel.mode = "ddp"\nparallel.world_size = 4\nparallel.pipeline = {stage_count = 2}',
+    "other tables": f'mode = "train"\n[data]\npath = "x"\nsize = 9\n{CLEAN}[optimizer]\nlr = 0.1\n',
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_people_save_them(read, form):
+    assert read(SAVED[form]) == SETTINGS
+
+
+@pytest.mark.parametrize("content", ["", "# nothing yet\n", "[parallel]\n"])
+def test_every_key_is_optional(read, content):
+    assert read(content) == {}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('mode = "ddp"\nworld_size = 2\n', "mode is outside [parallel]; put the header [parallel] above it"),
+        ("world_size = 2\n[parallel]\n", "world_size is outside [parallel]"),
+        ("[parallel]\n[tensor]\nsize = 2\n", "write its header as [parallel.tensor]"),
+        ("[paralel]\nworld_size = 2\n", "did you mean [parallel]?"),
+        ("[parallel]\n[parralel.tensor]\nsize = 2\n", "did you mean [parallel]?"),
+        ("[tool.oarlock.parallel]\nworld_size = 2\n", "no [parallel] table, only [tool.oarlock.parallel]"),
+        ("[training]\nlr = 0.1\n", "no [parallel] table, only training"),
+        ("[[parallel]]\nworld_size = 2\n", "parallel must be one table"),
+        ("[parallel]\nworld_size = 2\nworld-size = 4\n", "is set again"),
+        ("[parallel]\nworld_sise = 2\n", "did you mean parallel.world_size?"),
+        ("[parallel]\n\nmode = ddp\n", "line 3: Invalid value in 'mode = ddp'; text needs quotes"),
+        ("[parallel]\nmode = \u201cddp\u201d\n", "use straight quotes"),
+        ("[parallel]\nactivation_checkpointing = True\n", "in lower case"),
+        ('[parallel]\nmode = "ddp', "line 2: "),
+        ("parallel:\n  mode: ddp\n", "not JSON or YAML"),
+        (b"PK\x03\x04\x00\x00", "not a text file"),
+    ],
+)
+def test_a_file_is_never_misread_in_silence(read, content, message):
+    with pytest.raises(ConfigError, match=r"job\.toml: ") as caught:
+        read(content)
+    assert message in str(caught.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot read the config file .*absent\.toml: No such file"):
+        read_settings(tmp_path / "absent.toml")
