@@ -1,0 +1,104 @@
+"""Hosts as network namespaces, each joined to one bridge by a veth pair. Needs root, iproute2 and nftables.
+
+Nothing is added to the machine's own network: the bridge has a namespace too. Shared memory is handed over
+on an abstract Unix socket, which belongs to a network namespace, so ranks on two hosts cannot share any.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+LINK = "eth0"
+
+
+def _run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30, **options)
+    assert done.returncode == 0, f"{' '.join(command)} failed: {done.stderr}"
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    namespace: str
+    address: str
+
+    def command(self, *argv):
+        """The command line that runs `argv` on this host, in the same process, under the host's name."""
+        rename = f'hostname {self.name} && exec "$@"'
+        return [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace,
+            "unshare",
+            "--uts",
+            "sh",
+            "-c",
+            rename,
+            "-",
+            *map(str, argv),
+        ]
+
+    def cut_off(self):
+        """Drops every packet on the link, silently, as a failed switch would."""
+        rules = f"""table inet partition {{
+            chain input {{ type filter hook input priority 0; iifname "{LINK}" drop; }}
+            chain output {{ type filter hook postrouting priority 0; oifname "{LINK}" drop; }}
+        }}"""
+        _run(*self.command("nft", "-f", "-"), input=rules)
+
+    def bytes_sent(self):
+        (link,) = json.loads(_run("ip", "-n", self.namespace, "-json", "-statistics", "link", "show", LINK))
+        return link["stats64"]["tx"]["bytes"]
+
+    def pids(self):
+        return [int(pid) for pid in _run("ip", "netns", "pids", self.namespace).split()]
+
+    def power_off(self):
+        for pid in self.pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def network(count):
+    """Yields `count` hosts. Their names resolve to loopback on themselves, as on Debian, and nowhere else."""
+    prefix = f"oarlock-{uuid.uuid4().hex[:8]}"
+    with contextlib.ExitStack() as stack:
+        switch = _namespace(stack, f"{prefix}-switch")
+        _run("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        hosts = []
+        for index in range(count):
+            name = f"host{index}"
+            host = Host(name, _namespace(stack, f"{prefix}-{name}"), f"10.77.0.{index + 1}")
+            stack.callback(host.power_off)
+            _name_files(stack, host)
+            peer = ["peer", "name", LINK, "netns", host.namespace]
+            _run("ip", "-n", switch, "link", "add", name, "up", "master", "bridge0", "type", "veth", *peer)
+            _run("ip", "-n", host.namespace, "address", "add", f"{host.address}/24", "dev", LINK)
+            for link in ("lo", LINK):
+                _run("ip", "-n", host.namespace, "link", "set", link, "up")
+            hosts.append(host)
+        yield hosts
+
+
+def _namespace(stack, name):
+    _run("ip", "netns", "add", name)
+    stack.callback(_run, "ip", "netns", "delete", name)
+    return name
+
+
+def _name_files(stack, host):
+    """`ip netns exec` mounts the files of this folder over those in /etc."""
+    folder = Path("/etc/netns", host.namespace)
+    folder.mkdir(parents=True)
+    stack.callback(shutil.rmtree, folder)
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {host.name}\n")
+    (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
