@@ -7,9 +7,9 @@ on an abstract Unix socket, which belongs to a network namespace, so ranks on tw
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
+import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,23 +28,16 @@ class Host:
     name: str
     namespace: str
     address: str
+    etc: Path
 
     def command(self, *argv):
         """The command line that runs `argv` on this host, in the same process, under the host's name."""
-        rename = f'hostname {self.name} && exec "$@"'
-        return [
-            "ip",
-            "netns",
-            "exec",
-            self.namespace,
-            "unshare",
-            "--uts",
-            "sh",
-            "-c",
-            rename,
-            "-",
-            *map(str, argv),
-        ]
+        # Not `ip netns exec`, which hides /sys/fs/cgroup from Slurm.
+        enter = ["nsenter", f"--net=/run/netns/{self.namespace}", "unshare", "--uts", "--mount"]
+        mounts = "".join(
+            f"mount --bind {self.etc / name} /etc/{name} && " for name in ("hosts", "resolv.conf")
+        )
+        return [*enter, "sh", "-c", f'{mounts}hostname {self.name} && exec "$@"', "-", *map(str, argv)]
 
     def cut_off(self):
         """Drops every packet on the link, silently, as a failed switch would."""
@@ -77,9 +70,11 @@ def network(count):
         hosts = []
         for index in range(count):
             name = f"host{index}"
-            host = Host(name, _namespace(stack, f"{prefix}-{name}"), f"10.77.0.{index + 1}")
+            etc = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (etc / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
+            (etc / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+            host = Host(name, _namespace(stack, f"{prefix}-{name}"), f"10.77.0.{index + 1}", etc)
             stack.callback(host.power_off)
-            _name_files(stack, host)
             peer = ["peer", "name", LINK, "netns", host.namespace]
             _run("ip", "-n", switch, "link", "add", name, "up", "master", "bridge0", "type", "veth", *peer)
             _run("ip", "-n", host.namespace, "address", "add", f"{host.address}/24", "dev", LINK)
@@ -93,12 +88,3 @@ def _namespace(stack, name):
     _run("ip", "netns", "add", name)
     stack.callback(_run, "ip", "netns", "delete", name)
     return name
-
-
-def _name_files(stack, host):
-    """`ip netns exec` mounts the files of this folder over those in /etc."""
-    folder = Path("/etc/netns", host.namespace)
-    folder.mkdir(parents=True)
-    stack.callback(shutil.rmtree, folder)
-    (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {host.name}\n")
-    (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
