@@ -1,0 +1,141 @@
+"""Decides what each new process group runs on, and sees it out."""
+
+import atexit
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+
+from oarlock._torch_compat import c10d as compat
+from oarlock._torch_compat.c10d import GroupRequest
+from oarlock.backend.attach import CannotShare, Introduction
+from oarlock.backend.channel import Channel
+from oarlock.backend.group import Group
+from oarlock.backend.transport import Transport
+from oarlock.diagnosis import activity
+from oarlock.errors import ConfigError
+
+MODES = ("auto", "shm", "gloo")
+
+_groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_pinned: list[tuple[weakref.ref[dist.ProcessGroup], Any]] = []
+
+
+def use_shared_memory() -> None:
+    """Makes the CPU process groups that are created from now on use shared memory.
+
+    Call it before `init_process_group`, in every rank. `oarlock run`, `spawn` and `init` call it for
+    you. OARLOCK_COLLECTIVES decides: `auto` uses shared memory where it can, `shm` fails where it
+    cannot, and `gloo` never does.
+    """
+    mode = _mode()
+    if missing := _install():
+        if mode != "gloo":
+            _do_without(mode, f"this release of PyTorch lacks {missing}", int(os.environ.get("RANK", 0)) == 0)
+
+
+def transport_of(group: dist.ProcessGroup) -> str:
+    """What moves the group's tensors: "shm", "shm+gloo", or the name of PyTorch's backend."""
+    return group.transport.kind if isinstance(group, Group) else str(dist.get_backend(group))
+
+
+def _mode() -> str:
+    mode = os.environ.get("OARLOCK_COLLECTIVES", "").strip().lower() or "auto"
+    if mode not in MODES:
+        raise ConfigError(f"OARLOCK_COLLECTIVES is {mode!r}; set it to auto, shm or gloo")
+    return mode
+
+
+@cache
+def _install() -> str | None:
+    """Returns the private name of PyTorch for lack of which it could not."""
+    if missing := compat.missing_name():
+        return missing
+    compat.intercept_new_groups(_adopt)
+    activity.add_source(_waits)
+    atexit.register(_at_exit)
+    os.register_at_fork(after_in_child=_groups.clear)
+    return None
+
+
+def _do_without(mode: str, reason: str, tell: bool) -> None:
+    if mode == "shm":
+        raise ConfigError(
+            f"OARLOCK_COLLECTIVES=shm (--collectives shm) asks for shared memory, but {reason}; "
+            "use auto to run on Gloo instead"
+        )
+    if tell:
+        _notice(reason)
+
+
+@cache
+def _notice(reason: str) -> None:
+    print(f"oarlock: CPU collectives run on Gloo, without shared memory: {reason}", file=sys.stderr)
+
+
+def _adopt(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
+    if request.backends.get("cpu") != "gloo":
+        return make_stock()
+    mode = _mode()
+    if mode == "gloo":
+        return _pin(make_stock())
+    if others := set(request.backends.values()) - {"gloo"}:
+        # PyTorch batches NCCL's sends and receives only for its own class of group.
+        _do_without(mode, f"a group that also uses {others.pop()} stays PyTorch's own", tell=False)
+        return _pin(make_stock())
+
+    with closing(Introduction(request)) as introduction:
+        stock = make_stock()
+        if isinstance(stock, Group):  # a tag has found a group that exists
+            return stock
+        try:
+            transport = _connect(request, stock, introduction, mode)
+        except CannotShare as reason:
+            _do_without(mode, str(reason), tell=request.rank == 0)
+            return _pin(stock)
+    group = Group(stock, transport)
+    compat.take_the_place_of(stock, group)
+    _groups.add(group)
+    return _pin(group)
+
+
+def _connect(
+    request: GroupRequest, stock: dist.ProcessGroup, introduction: Introduction, mode: str
+) -> Transport:
+    segment, hosts = introduction.attach()
+    gloo = compat.gloo_of(stock)
+
+    def timeout() -> float:
+        return (compat.timeout_of(gloo) if gloo else request.timeout).total_seconds()
+
+    if len(hosts) > 1:
+        segment.close()
+        raise CannotShare("the group spans hosts")
+    return Channel(segment, request.name, request.members, timeout)
+
+
+def _pin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Keeps the group's Gloo object from being freed by C++ code that holds the GIL.
+
+    Its destructor joins its threads, and one that has just dropped a tensor needs the GIL: freeing a DDP
+    model after `destroy_process_group` hangs that way. One that has never worked has no such thread.
+    """
+    _pinned[:] = [(owner, gloo) for owner, gloo in _pinned if owner() is not None or compat.has_worked(gloo)]
+    if gloo := compat.gloo_of(group):
+        _pinned.append((weakref.ref(group), gloo))
+    return group
+
+
+def _waits() -> Iterator[activity.Wait]:
+    for group in list(_groups):
+        yield from group.transport.waits()
+
+
+def _at_exit() -> None:
+    for group in list(_groups):
+        group.prepare_for_exit()
