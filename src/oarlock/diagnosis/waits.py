@@ -1,0 +1,108 @@
+"""Who waits for whom, across the job."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from oarlock.diagnosis.activity import Wait
+from oarlock.diagnosis.state import Call, States
+
+JOINING = "init_process_group()"
+"""The `call` of a rank that waits for the others to join the job."""
+
+
+class WaitGraph:
+    """The waits of one look at all ranks. Where a wait only knows who may be absent, the others' tell who is."""
+
+    def __init__(self, states: States) -> None:
+        self.states = states
+        self.held = {
+            rank: wait for rank, state in states.items() if (wait := state.held_by) and not state.exit_code
+        }
+        self._reached: dict[str, dict[int, int]] = defaultdict(dict)
+        self._absent: dict[tuple[str, int, tuple[int, ...]], tuple[int, ...]] = {}
+        for rank, state in states.items():
+            steps: list[Wait | Call] = [*state.sighting.waits, *state.sighting.calls]
+            for step in steps:
+                if step.sequence is not None:
+                    reached = self._reached[step.group]
+                    reached[rank] = max(step.sequence, reached.get(rank, -1))
+
+    def missing(self, wait: Wait) -> tuple[int, ...]:
+        if wait.exact or wait.sequence is None:
+            return wait.missing
+        key = wait.group, wait.sequence, wait.members
+        if key not in self._absent:
+            reached = self._reached[wait.group]
+            self._absent[key] = tuple(rank for rank in wait.members if reached.get(rank, -1) < wait.sequence)
+        return self._absent[key]
+
+    def roots(self, awaited: Iterable[int]) -> list[int]:
+        """Follows the waits from these ranks to those that wait for nobody; or else, to a cycle."""
+        seen = {rank for rank in awaited if rank in self.states}
+        frontier = list(seen)
+        while frontier:
+            if wait := self.held.get(frontier.pop()):
+                new = {rank for rank in self.missing(wait) if rank in self.states} - seen
+                seen |= new
+                frontier += new
+        ends = [rank for rank in seen if rank not in self.held or not self.missing(self.held[rank])]
+        return sorted(ends or self.cycle(seen))
+
+    def knot(self) -> set[int]:
+        """The ranks that can never move again, if all these waits were true at one time."""
+        stuck = {
+            rank
+            for rank, state in self.states.items()
+            if rank in self.held and state.sighting.blocked and state.condition == "running"
+        }
+
+        def is_hopeless(wait: Wait) -> bool:
+            absent = [rank in stuck for rank in wait.missing]
+            return wait.exact and bool(absent) and (all(absent) if wait.any_of else any(absent))
+
+        while free := {rank for rank in stuck if not all(map(is_hopeless, self.states[rank].sighting.waits))}:
+            stuck -= free
+        return stuck
+
+    def cycle(self, among: set[int]) -> list[int]:
+        """Ranks that each wait for the next, and the last for the first; empty if the walk finds none."""
+        path: dict[int, int] = {}
+        rank = min(among, default=None)
+        while rank is not None and rank not in path:
+            path[rank] = len(path)
+            awaited = self.missing(self.held[rank]) if rank in self.held else ()
+            rank = min((peer for peer in awaited if peer in among), default=None)
+        return [] if rank is None else list(path)[path[rank] :]
+
+    def deserters(self) -> list[int]:
+        """Ranks that have exited, and that others certainly wait for."""
+        found: set[int] = set()
+        gone = {rank: state for rank, state in self.states.items() if state.exit_code == 0}
+        for wait in self.held.values() if gone else ():
+            for rank in gone.keys() & self.missing(wait):
+                ending = gone[rank].ending
+                if wait.call == JOINING:
+                    certain = ending is not None and not ending.may_have_joined
+                else:
+                    certain = wait.sequence is not None and rank in self._reached[wait.group]
+                if certain:
+                    found.add(rank)
+        return sorted(found)
+
+
+def first_mismatch(states: States) -> dict[int, Call]:
+    """Each rank's call at the earliest collective on which the flight recorders disagree; or nothing."""
+    meetings: dict[tuple[int, str, tuple[int, ...]], dict[int, Call]] = defaultdict(dict)
+    for rank, state in states.items():
+        for call in state.sighting.calls:
+            meetings[call.sequence, call.group, call.members][rank] = call
+    for _, calls in sorted(meetings.items()):
+        if len({call.signature for call in calls.values()}) > 1:
+            return calls
+    return {}
+
+
+def odd_ones_out(calls: dict[int, Call]) -> list[int]:
+    """Those who differ from the majority; in a tie, from the lowest rank."""
+    usual, _ = Counter(calls[rank].signature for rank in sorted(calls)).most_common(1)[0]
+    return sorted(rank for rank, call in calls.items() if call.signature != usual)
