@@ -1,0 +1,31 @@
+"""What the launcher needs of PyTorch's insides."""
+
+import json
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup, distributed_c10d
+
+
+def live_groups() -> dict[str, ProcessGroup]:
+    """This process's groups by name. No public call lists them."""
+    return {name: group for group, name in list(distributed_c10d._world.pg_names.items())}
+
+
+def flight_records(backends: list[str], *, with_entries: bool) -> dict[str, dict[str, Any]]:
+    """The flight recorders' contents, by backend. Their only public way out is a file written on a timeout."""
+    dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+    c10d = torch._C._distributed_c10d
+    return {
+        backend: json.loads(getattr(c10d, dumps[backend])(with_entries, False))
+        for backend in backends
+        if hasattr(c10d, dumps[backend])
+    }
+
+
+def bind_near_gpu(index: int, mode: str) -> None:
+    """Does for this process what torchrun's `--numa-binding` does. The public part takes only a command line."""
+    from torch.numa import binding
+
+    options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
+    binding._maybe_apply_numa_binding_to_current_process(gpu_index=index, numa_options=options)

@@ -1,0 +1,200 @@
+"""`oarlock run`: checks all that it can before torch is imported, and hands a job to the launcher."""
+
+import argparse
+import importlib.machinery
+import importlib.util
+import math
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from oarlock.cli import config_flags, run_flags
+from oarlock.cli.run_nodes import OneHost, find_nodes
+from oarlock.config import ParallelConfig
+from oarlock.config.cores import usable_cores
+from oarlock.errors import ConfigError
+from oarlock.launch.job import Job, Limits, visible_device, with_thread_default
+from oarlock.launch.launcher import Launcher
+from oarlock.launch.output.logs import LogOptions
+from oarlock.launch.rank.script import Script
+from oarlock.launch.store import listen_or_refuse
+
+_COUNT_DEVICES = {
+    "auto": "torch.accelerator.device_count()",
+    "gpu": "torch.cuda.device_count()",
+    "xpu": "torch.xpu.device_count()",
+}
+
+
+def main(argv: list[str]) -> int:
+    args = run_flags.parse(argv)
+    notes = _inapplicable(args)
+    target = _target(args, notes)
+    config, config_variables = config_flags.load(args)
+    nodes = find_nodes(args, config, notes)
+    nproc = _nproc(args.nproc_per_node, config, 1 if isinstance(nodes, OneHost) else nodes.min_nodes)
+    if isinstance(nodes, OneHost):
+        config.resolved(nproc, f"-n {nproc}")
+    job = Job(
+        target,
+        nproc,
+        _environment(args, nproc) | config_variables,
+        fresh=args.start_method == "spawn",
+        title=[args.script, *args.script_args],
+        limits=_limits(args),
+        run_id=args.rdzv_id or (str(uuid.uuid4()) if isinstance(nodes, OneHost) else "none"),
+        role=args.role,
+        max_restarts=args.max_restarts,
+        virtual_local_rank=args.virtual_local_rank,
+        numa_binding=args.numa_binding,
+        share_stdin=True,
+    )
+    if job.virtual_local_rank:
+        visible_device(job.env, nproc - 1)
+    if args.local_ranks_filter and min(args.local_ranks_filter) >= nproc:
+        notes.append(f"--local-ranks-filter names no rank of the {nproc} on this node, so none is shown")
+    filters = {"stdout": args.duplicate_stdout_filters, "stderr": args.duplicate_stderr_filters}
+    logs = LogOptions(args.log_dir, args.redirects, args.tee, args.local_ranks_filter, filters)
+    launcher = Launcher(job, logs, args.preload, args.signals_to_handle, _report_file(args.report), notes)
+    if isinstance(nodes, OneHost):
+        with listen_or_refuse(nodes.address, nodes.port, "--master-port") as listener:
+            return launcher.run_on_one_host(listener, nodes.address)
+    return launcher.run_as_node(nodes, config)
+
+
+def _target(args: argparse.Namespace, notes: list[str]) -> Callable[[int], Script | list[str]]:
+    is_module, is_program = args.module and not args.run_path, args.no_python and not args.run_path
+    if is_module and is_program:
+        raise ConfigError("-m needs Python, and --no-python forbids it; keep one of them")
+    _check_exists(args.script, is_module, is_program)
+    python = os.environ.get("PYTHON_EXEC")
+    python = None if python == sys.executable or args.run_path else python
+    if is_program or python:
+        why = "--no-python" if is_program else "PYTHON_EXEC"
+        if args.numa_binding:
+            raise ConfigError(f"--numa-binding cannot apply with {why}; run the program under numactl")
+        notes += [f"--preload has no effect with {why}"] if args.preload else []
+    elif args.preload and args.start_method == "spawn":
+        notes.append("--preload has no effect with --start-method spawn")
+
+    def target(local_rank: int) -> Script | list[str]:
+        given = [argument.replace("${local_rank}", str(local_rank)) for argument in args.script_args]
+        arguments = [f"--local-rank={local_rank}", *given] if args.pass_local_rank_arg else given
+        script = Script(args.script, tuple(arguments), is_module)
+        return script.command if is_program else [python, "-u", *script.command] if python else script
+
+    return target
+
+
+def _check_exists(name: str, is_module: bool, is_program: bool) -> None:
+    if is_program:
+        if not shutil.which(name):
+            why = "it is not executable, or needs ./ before it" if os.path.exists(name) else "no such program"
+            raise ConfigError(f"cannot run {name!r}: {why}")
+    elif is_module:
+        if not _is_importable(name) and "PYTHON_EXEC" not in os.environ:
+            raise ConfigError(f"no module named {name!r}; -m takes a name such as package.train")
+    elif not os.path.exists(name):
+        raise ConfigError(
+            f"cannot open {name!r}: no such file in {os.getcwd()}"
+            if not os.path.isabs(name)
+            else f"cannot open {name!r}: no such file"
+        )
+    elif os.path.isdir(name) and not os.path.isfile(os.path.join(name, "__main__.py")):
+        raise ConfigError(f"cannot run {name!r}: it is a folder without a __main__.py")
+    elif not os.access(name, os.R_OK):
+        raise ConfigError(f"cannot open {name!r}: permission denied")
+
+
+def _is_importable(name: str) -> bool:
+    """Looks for the top-level package only, since looking further would run its code."""
+    top = name.partition(".")[0]
+    if not top or name.endswith(".py") and os.path.isfile(name):
+        return False
+    return bool(
+        importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+        or top in sys.modules
+        or importlib.util.find_spec(top)
+    )
+
+
+def _nproc(given: int | str | None, config: ParallelConfig, node_count: int) -> int:
+    if isinstance(given, int):
+        return given
+    if given is None:
+        if node_count == 1 or config.collective:
+            return config.ranks_per_node()
+        return math.ceil(config.ranks_needed() / node_count)
+    devices = 0 if given == "cpu" else _count_devices(given)
+    if not devices and given in ("gpu", "xpu"):
+        raise ConfigError(f"--nproc-per-node {given} finds no such device here; give a number, cpu or auto")
+    return devices or usable_cores()
+
+
+def _count_devices(kind: str) -> int:
+    """In a process of its own, since one that has touched CUDA cannot fork."""
+    command = [sys.executable, "-P", "-c", f"import torch; print({_COUNT_DEVICES[kind]})"]
+    counted = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if counted.returncode:
+        reason = counted.stderr.strip().rpartition("\n")[2]
+        raise ConfigError(f"cannot count the devices for --nproc-per-node {kind}: {reason}")
+    return int(counted.stdout.split()[-1])
+
+
+def _environment(args: argparse.Namespace, nproc: int) -> dict[str, str]:
+    env = with_thread_default(dict(os.environ), nproc)
+    env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in args.signals_to_handle)
+    if args.collectives:
+        env["OARLOCK_COLLECTIVES"] = args.collectives
+    if (env.get("OARLOCK_COLLECTIVES") or "auto") not in ("auto", "shm", "gloo"):
+        raise ConfigError(
+            f"OARLOCK_COLLECTIVES={env['OARLOCK_COLLECTIVES']!r} is not valid; give auto, shm or gloo"
+        )
+    return env
+
+
+def _limits(args: argparse.Namespace) -> Limits:
+    grace, name = args.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    if grace is None and os.environ.get(name):
+        try:
+            grace = run_flags.grace(os.environ[name])
+        except argparse.ArgumentTypeError as error:
+            raise ConfigError(f"{name}: {error}") from None
+    graces = {} if grace is None else {"grace_after_signal": grace, "grace_after_failure": grace}
+    return Limits(args.stall_after, args.timeout, **graces)
+
+
+def _report_file(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    path = Path(name).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if (nearest == path) == nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ConfigError(
+            f"--report {name!r} cannot be written; give the path of a file in a folder of yours"
+        )
+    return path
+
+
+def _inapplicable(args: argparse.Namespace) -> list[str]:
+    reasons = {
+        "--monitor-interval": (args.monitor_interval is not None, "exits are noticed at once"),
+        "--event-log-handler": (
+            args.event_log_handler not in (None, "null"),
+            "there are no elastic events; see --report",
+        ),
+        "--logs-specs": (args.logs_specs not in (None, "default"), "logs have torchrun's default layout"),
+        "TORCHELASTIC_ENABLE_FILE_TIMER": (
+            os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1",
+            "see --timeout",
+        ),
+        "TORCHELASTIC_HEALTH_CHECK_PORT": (
+            "TORCHELASTIC_HEALTH_CHECK_PORT" in os.environ,
+            "see `oarlock status`",
+        ),
+    }
+    return [f"{name} has no effect: {why}" for name, (is_given, why) in reasons.items() if is_given]

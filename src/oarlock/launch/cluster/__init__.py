@@ -1,0 +1,1 @@
+"""Joins the launchers of several nodes into one job."""

@@ -1,0 +1,49 @@
+"""Which of this host's addresses other nodes can reach. Asks the routing table, and sends nothing."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+
+
+def is_loopback(host: str) -> bool:
+    """Whether the host is written as loopback. A name that merely resolves so is not."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_this_host(host: str) -> bool:
+    if host == socket.gethostname():
+        return True
+    for family, address in _resolved(host):
+        with suppress(OSError), socket.socket(family) as probe:
+            probe.bind((address, 0))
+            return True
+    return False
+
+
+def address_towards(host: str) -> str | None:
+    """The address that this host's packets to `host` come from."""
+    for family, address in _resolved(host):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    return None
+
+
+def interface_of(address: str) -> str | None:
+    import psutil
+
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries):
+            return name
+    return None
+
+
+def _resolved(host: str) -> list[tuple[socket.AddressFamily, str]]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return sorted((family, str(address[0])) for family, _, _, _, address in found)

@@ -1,0 +1,1 @@
+"""Makes processes by forking them from a server that has already imported torch."""

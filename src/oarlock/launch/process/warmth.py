@@ -1,0 +1,136 @@
+"""What the fork server has imported, and when a fork of it would differ from a fresh interpreter."""
+
+import atexit
+import ctypes
+import gc
+import importlib
+import io
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import ModuleType
+
+from oarlock.launch.process import system
+from oarlock.launch.process.variables import import_time_changes
+
+
+class Warmth:
+    def __init__(self) -> None:
+        self.error = ""
+        """Why the imports failed."""
+        self.added_variables: dict[str, str] = {}
+        self._env = dict(os.environ)
+        self._modules: dict[str, ModuleType] = {}
+        self._user_files: dict[str, int | None] = {}
+        self._is_unsafe = False
+        self._child: int | None = None
+
+    def load(self, preload: Sequence[str], user_modules: Sequence[str], user_path: str) -> None:
+        # Registered before any other hook, so that it runs after them all.
+        atexit.register(self._prepare_exit)
+        # A collection writes to every object, and a page that a child writes to is no longer shared.
+        gc.disable()
+        self._import(preload)
+        if user_modules:
+            self._import_for_user(user_modules, user_path)
+        gc.freeze()
+        gc.enable()
+        self.added_variables = {name: value for name, value in os.environ.items() if name not in self._env}
+        self._modules = dict(sys.modules)
+
+    def suits(self, env: Mapping[str, str], search_path: Sequence[str]) -> bool:
+        """Whether importing everything afresh, with this environment and path, would give the same."""
+        return not (
+            self._is_unsafe
+            or import_time_changes(self.added_variables | self._env, self.added_variables | dict(env))
+            or any(_modified(file) != when for file, when in self._user_files.items())
+            or any(self._is_shadowed_from(folder) for folder in search_path if folder not in sys.path)
+        )
+
+    def adopt(self) -> None:
+        """Makes a new child its own process."""
+        self._child = os.getpid()
+        system.skip_inherited_destructors()
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        if tempfile := sys.modules.get("tempfile"):
+            setattr(tempfile, "tempdir", None)  # noqa: B010
+
+    def _import(self, names: Sequence[str]) -> None:
+        for name in names:
+            try:
+                importlib.import_module(name)
+            except (Exception, SystemExit) as error:
+                self.error = self.error or f"cannot preload {name!r}: {type(error).__name__}: {error}"
+
+    def _import_for_user(self, names: Sequence[str], path: str) -> None:
+        known, threads = set(sys.modules), _native_threads()
+        sys.path.insert(0, path)
+        self._import(names)
+        sys.path.remove(path)
+        files = (
+            getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in sys.modules.keys() - known
+        )
+        self._user_files = {file: _modified(file) for file in files if file}
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            danger = "initialises CUDA"
+        elif threading.active_count() > 1 or (
+            torch and torch.get_num_threads() > 1 and _native_threads() > threads
+        ):
+            danger = "starts threads"
+        else:
+            return
+        self._is_unsafe = True
+        print(
+            f"oarlock: --preload {','.join(names)} {danger}, so ranks start afresh, not by fork",
+            file=sys.stderr,
+        )
+
+    def _is_shadowed_from(self, folder: str) -> bool:
+        """Whether the folder has a module of its own under a name that is already imported."""
+        try:
+            entries = os.listdir(folder or ".")
+        except OSError:
+            return False
+        for entry in entries:
+            spec = getattr(self._modules.get(entry.removesuffix(".py")), "__spec__", None)
+            if spec and spec.has_location and entry != "__main__.py":
+                file = os.path.join(folder, entry if entry.endswith(".py") else f"{entry}/__init__.py")
+                if os.path.isfile(file) and not os.path.samefile(file, spec.origin):
+                    return True
+        return False
+
+    def _prepare_exit(self) -> None:
+        """Lets Python tear down what the child made, and spares it the 2,000 modules that it inherited."""
+        if os.getpid() != self._child:
+            return
+        gc.collect()
+        for thing in gc.get_objects():
+            # An inherited module may hold the last reference to it, and will never let go.
+            if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+                with suppress(Exception):
+                    thing.flush()
+        for name, module in list(sys.modules.items()):
+            if self._modules.get(name) is not module:
+                if type(module) is ModuleType:
+                    # Python empties the modules that outlive their removal, so let each live as long as its globals.
+                    vars(module)["__oarlock_module__"] = module
+            elif name.partition(".")[0] not in sys.stdlib_module_names:
+                del sys.modules[name]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._modules))
+
+
+def _modified(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return None
+
+
+def _native_threads() -> int:
+    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0

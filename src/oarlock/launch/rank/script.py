@@ -1,0 +1,60 @@
+"""Runs a script or a module as `python` itself would."""
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
+
+from oarlock.launch.rank.imports import restart_if_variables_change
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    args: tuple[str, ...] = ()
+    is_module: bool = False
+
+    @property
+    def command(self) -> list[str]:
+        """What follows `python` on the command line."""
+        return [*(["-m"] if self.is_module else []), self.name, *self.args]
+
+    @property
+    def folder(self) -> str:
+        """What Python puts first on `sys.path`."""
+        if self.is_module:
+            return os.getcwd()
+        return (
+            os.path.abspath(self.name) if self._is_archive else os.path.dirname(os.path.realpath(self.name))
+        )
+
+    @property
+    def _is_archive(self) -> bool:
+        return pkgutil.get_importer(self.name) is not None
+
+    def __call__(self) -> None:
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv = ["-m" if self.is_module else self.name, *self.args]
+        sys.orig_argv = [sys.executable, "-u", *self.command]
+        if self.is_module or self._is_archive:
+            restart_if_variables_change()
+            # The interpreter's own way to run `-m`. `run_module` would take `__main__` away before the exit hooks.
+            vars(runpy)["_run_module_as_main"](self.name if self.is_module else "__main__", self.is_module)
+            return
+        file = os.path.join(os.getcwd(), self.name)
+        if file.endswith(".pyc"):
+            main.__loader__ = SourcelessFileLoader("__main__", file)
+            code = main.__loader__.get_code("__main__")
+        else:
+            main.__loader__ = SourceFileLoader("__main__", file)
+            with open(file, "rb") as source:
+                code = compile(source.read(), file, "exec", dont_inherit=True)
+        vars(main).update(__file__=file, __cached__=None)
+        restart_if_variables_change()
+        assert code is not None
+        exec(code, vars(main))

@@ -1,0 +1,94 @@
+"""How `oarlock status` finds running jobs: each supervisor listens on a socket in the user's own folder."""
+
+import os
+import socket
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from oarlock.diagnosis.stacks import encodable
+from oarlock.diagnosis.state import States
+from oarlock.launch.job import Job, Placement
+from oarlock.launch.loop import Loop, encode
+
+
+class JobStatus(msgspec.Struct):
+    pid: int
+    title: str
+    seconds: float
+    placement: Placement
+    states: States
+
+
+def _folder() -> Path:
+    """Not under TMPDIR, which schedulers set for each job."""
+    folder = Path(f"/tmp/oarlock-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not this user's private folder")
+    return folder
+
+
+class StatusServer:
+    """Answers each connection with one `JobStatus`. A job that cannot listen runs all the same."""
+
+    def __init__(
+        self, loop: Loop, job: Job, placement: Placement, look: Callable[[Callable[[States], object]], object]
+    ) -> None:
+        self._loop, self._placement, self._look = loop, placement, look
+        self._title = encodable(" ".join(job.title))
+        self._began = time.monotonic()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._path: Path | None = None
+        with suppress(OSError):
+            path = _folder() / f"{os.getpid()}-{os.urandom(4).hex()}"
+            self._listener.bind(str(path))
+            self._listener.listen()
+            # Only now does it get the name that `running_jobs` looks for, and removes if nobody listens.
+            self._path = path.rename(path.with_suffix(".job"))
+            loop.watch(self._listener.fileno(), self._accept)
+
+    def close(self) -> None:
+        if self._path:
+            self._loop.forget(self._listener.fileno())
+            self._path.unlink(missing_ok=True)
+            self._path = None
+        self._listener.close()
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+
+        def reply(states: States) -> None:
+            status = JobStatus(
+                os.getpid(), self._title, time.monotonic() - self._began, self._placement, states
+            )
+            with connection, suppress(OSError):
+                connection.settimeout(1)
+                connection.sendall(encode(status))
+
+        self._look(reply)
+
+
+def running_jobs() -> Iterator[JobStatus | int]:
+    """Each job's status, or only the process id of a launcher that does not answer."""
+    for path in sorted(_folder().glob("*.job")):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(5)
+            try:
+                connection.connect(str(path))
+                with connection.makefile("rb") as file:
+                    answer = file.readline()
+            except ConnectionRefusedError:
+                path.unlink(missing_ok=True)
+            except TimeoutError:
+                yield int(path.name.partition("-")[0])
+            except OSError:
+                continue  # It has just ended.
+            else:
+                with suppress(msgspec.DecodeError):
+                    yield msgspec.json.decode(answer, type=JobStatus)

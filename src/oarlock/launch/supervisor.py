@@ -1,0 +1,127 @@
+"""Runs this node's ranks for one attempt: starts them, passes on what they do, and ends them."""
+
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+
+from oarlock.diagnosis.state import States
+from oarlock.launch.job import Job, Placement
+from oarlock.launch.loop import Loop
+from oarlock.launch.messages import Update
+from oarlock.launch.output.sink import Sink
+from oarlock.launch.process.client import ForkServer
+from oarlock.launch.status import StatusServer
+from oarlock.launch.worker import Worker
+
+ANSWER_TIME = 0.3
+DUMP_TIME = 0.1
+LEFTOVER_GRACE = 0.5
+
+
+class Supervisor:
+    """A context manager, which leaves no process of the attempt alive. `tell` reaches the referee."""
+
+    def __init__(
+        self,
+        server: ForkServer,
+        loop: Loop,
+        job: Job,
+        placement: Placement,
+        sink: Sink,
+        tell: Callable[[Update], object],
+    ) -> None:
+        self._loop, self._tell = loop, tell
+        self._look = 0
+        self._lookers: list[Callable[[], object]] = []
+        self._is_stopping = False
+        self.workers: list[Worker] = []
+        self._status = StatusServer(loop, job, placement, self._look_for_status)
+        try:
+            for local_rank in range(job.nproc):
+                self.workers.append(Worker(server, loop, job, placement, local_rank, sink, self._on_change))
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def states(self) -> States:
+        return {state.rank: state for state in (worker.state for worker in self.workers)}
+
+    @property
+    def has_ended(self) -> bool:
+        return not any(worker.process.is_running for worker in self.workers)
+
+    def answer(self, look: int) -> None:
+        """Looks at every rank for the referee."""
+        self._look_then(lambda: self._tell(Update(list(self.states.values()), look)))
+
+    def interrupt(self, number: int, *, spare_ending: bool = False) -> None:
+        """Asks the ranks to end. With `spare_ending`, those already in their exit hooks are left to finish."""
+        self._is_stopping = True
+        for worker in self.workers:
+            worker.interrupt(number, spare_if_ending=spare_ending)
+
+    def close(self) -> None:
+        self._is_stopping = True
+        self._status.close()
+        processes = [worker.process for worker in self.workers]
+        try:
+            for process in processes:
+                if process.is_running:
+                    process.signal_group(signal.SIGKILL)
+            self._loop.run_until(lambda: self.has_ended, 5)
+            # What the ranks left behind may have tidying to do, as multiprocessing's resource tracker has.
+            deadline = time.monotonic() + LEFTOVER_GRACE
+            left = [process for process in processes if process.signal_group(signal.SIGTERM)]
+            while left and time.monotonic() < deadline:
+                self._loop.run_until(lambda: False, 0.005)
+                left = [process for process in left if process.signal_group(0)]
+        finally:
+            for worker in self.workers:
+                worker.close()
+
+    def _look_for_status(self, reply: Callable[[States], object]) -> None:
+        self._look_then(lambda: reply(self.states))
+
+    def _look_then(self, callback: Callable[[], object]) -> None:
+        """Whoever still waits for an earlier look is served by this one."""
+        self._look += 1
+        self._lookers.append(callback)
+        for worker in self.workers:
+            worker.ask(self._look)
+        self._loop.after(0, self._finish_look)
+        self._loop.after(ANSWER_TIME, partial(self._insist, self._look))
+
+    def _unanswered(self, look: int) -> list[Worker]:
+        return [worker for worker in self.workers if worker.answered < look and worker.process.is_running]
+
+    def _insist(self, look: int) -> None:
+        if self._lookers and not self._is_stopping:
+            for worker in self._unanswered(look):
+                worker.ask_without_gil()
+            self._loop.after(DUMP_TIME, partial(self._give_up, look))
+
+    def _give_up(self, look: int) -> None:
+        if not self._is_stopping:
+            for worker in self._unanswered(look):
+                worker.give_up(look)
+            self._finish_look()
+
+    def _finish_look(self) -> None:
+        if self._lookers and not self._unanswered(self._look):
+            lookers, self._lookers = self._lookers, []
+            for callback in lookers:
+                callback()
+
+    def _on_change(self, worker: Worker) -> None:
+        if self._is_stopping:
+            return
+        self._tell(Update([worker.state]))
+        self._finish_look()
