@@ -15,8 +15,11 @@ from oarlock._torch_compat import c10d as compat
 from oarlock._torch_compat.c10d import GroupRequest
 from oarlock.backend.attach import CannotShare, Introduction
 from oarlock.backend.channel import Channel
+from oarlock.backend.failures import name_ranks
 from oarlock.backend.group import Group
+from oarlock.backend.relay import Relay
 from oarlock.backend.transport import Transport
+from oarlock.backend.two_level import TwoLevel
 from oarlock.diagnosis import activity
 from oarlock.errors import ConfigError
 
@@ -34,9 +37,8 @@ def use_shared_memory() -> None:
     cannot, and `gloo` never does.
     """
     mode = _mode()
-    if missing := _install():
-        if mode != "gloo":
-            _do_without(mode, f"this release of PyTorch lacks {missing}", int(os.environ.get("RANK", 0)) == 0)
+    if (missing := _install()) and mode != "gloo":
+        _do_without(mode, f"this release of PyTorch lacks {missing}", int(os.environ.get("RANK", 0)) == 0)
 
 
 def transport_of(group: dist.ProcessGroup) -> str:
@@ -113,20 +115,38 @@ def _connect(
     def timeout() -> float:
         return (compat.timeout_of(gloo) if gloo else request.timeout).total_seconds()
 
-    if len(hosts) > 1:
+    if len(hosts) == 1:
+        return Channel(segment, request.name, request.members, timeout)
+    shares = len(hosts) < len(request.members)
+    if mode == "shm" and not shares:
         segment.close()
-        raise CannotShare("the group spans hosts")
-    return Channel(segment, request.name, request.members, timeout)
+        raise CannotShare(
+            f"{name_ranks(request.members)} of group {request.name!r} are each on a host of their own"
+        )
+
+    def inner_timeout() -> float:
+        return timeout() + 5  # the relay's own runs out first, and knows what the user called
+
+    host = next(index for index, ranks in enumerate(hosts) if request.rank in ranks)
+    local = Channel(segment, request.name, [request.members[rank] for rank in hosts[host]], inner_timeout)
+    leaders = None
+    if segment.rank == 0:
+        leaders = dist.ProcessGroupGloo(introduction.fresh_store(), host, len(hosts), request.timeout)
+        _pin(stock, leaders)
+    levels = TwoLevel(request.rank, hosts, local, leaders, stock, inner_timeout)
+    return Relay(
+        levels, "shm+gloo" if shares else "gloo", request.name, request.rank, request.members, timeout
+    )
 
 
-def _pin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+def _pin(group: dist.ProcessGroup, gloo: Any = None) -> dist.ProcessGroup:
     """Keeps the group's Gloo object from being freed by C++ code that holds the GIL.
 
     Its destructor joins its threads, and one that has just dropped a tensor needs the GIL: freeing a DDP
     model after `destroy_process_group` hangs that way. One that has never worked has no such thread.
     """
-    _pinned[:] = [(owner, gloo) for owner, gloo in _pinned if owner() is not None or compat.has_worked(gloo)]
-    if gloo := compat.gloo_of(group):
+    _pinned[:] = [(owner, kept) for owner, kept in _pinned if owner() is not None or compat.has_worked(kept)]
+    if gloo := gloo or compat.gloo_of(group):
         _pinned.append((weakref.ref(group), gloo))
     return group
 

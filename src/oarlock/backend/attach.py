@@ -32,6 +32,7 @@ class Introduction:
         self._request = request
         self._store = dist.PrefixStore(f"{request.name}/oarlock", request.store)
         self._letterbox: Letterbox | None = None
+        self._nonce = ""
         card = {"release": __version__, "nonce": secrets.token_hex(8), "problem": segment.UNAVAILABLE}
         if not segment.UNAVAILABLE:
             try:
@@ -57,7 +58,8 @@ class Introduction:
         ]
         rank = self._request.rank
         neighbours = next(ranks for ranks in hosts if rank in ranks)
-        keys = [f"{cards[0]['nonce']}/{other}" for other in range(len(cards))]
+        self._nonce = cards[0]["nonce"]
+        keys = [f"{self._nonce}/attached/{other}" for other in range(len(cards))]
 
         ours, problem = None, ""
         try:
@@ -78,6 +80,10 @@ class Introduction:
             raise
         assert ours is not None  # else this rank or its host's first would have posted a problem
         return ours, hosts
+
+    def fresh_store(self) -> dist.Store:
+        """A part of the store that no earlier group of this name has used. Call it after `attach`."""
+        return dist.PrefixStore(self._nonce, self._store)
 
     def _read(self, keys: list[str]) -> list[Any]:
         self._store.wait(keys, self._request.timeout)

@@ -50,7 +50,7 @@ class Channel:
         self._rank = segment.rank
         self._lock = threading.RLock()  # reentrant for signal handlers
         self._closed = False
-        self._failure: Failure | None = None
+        self.failure: Failure | None = None
         self._background: dict[Op, None] = {}
         self._prune_at = 8
         self._blocked: list[tuple[int, Op]] = []
@@ -183,7 +183,7 @@ class Channel:
                 return
             op.cancel(state, blames)
             if self.engine.state_of(self._rank)[0] == state:
-                self._failure = self._failure or failure
+                self.failure = self.failure or failure
         if op.status != DONE:
             raise failures.as_error(failure)
 
@@ -196,17 +196,17 @@ class Channel:
             return failures.as_error(failures.disagreement(self._name, calls, calls))
         with self._lock:
             self._note_mismatch()
-            if self._failure:
-                return failures.as_error(self._failure)
+            if self.failure:
+                return failures.as_error(self.failure)
             state = State(self.engine.state_of(self._rank)[0])
         why = _WHY_STOPPED.get(state, "has given it up")
         return CollectiveError(f"{self._describe(op)} cannot run on group {self._name!r}: rank {me} {why}")
 
     def _note_mismatch(self) -> None:
-        if self._failure is None and self.engine.state_of(self._rank)[0] == State.MISMATCH:
+        if self.failure is None and self.engine.state_of(self._rank)[0] == State.MISMATCH:
             posted = filter(None, map(self.engine.call_of, range(len(self._members))))
             calls = [(Call(*call), sends, expects) for call, sends, expects in posted]
-            self._failure = failures.mismatch(self._name, self._members, calls)
+            self.failure = failures.mismatch(self._name, self._members, calls)
 
     def waits(self) -> Iterator[Wait]:
         blocked = list(self._blocked)
@@ -241,7 +241,7 @@ class Channel:
                 if stalled > patience or any(map(self._has_left, self._ranks_in(missing))):
                     break
 
-    def say_farewell(self) -> None:
+    def prepare_for_exit(self) -> None:
         with self._lock:
             if not self._closed:
                 self._segment.say_farewell()

@@ -177,7 +177,7 @@ class Group(dist.ProcessGroup):
     def prepare_for_exit(self) -> None:
         """Leaves the group usable, for exit hooks that run later, unless something is stuck in it."""
         self.transport.drain(DRAIN_SECONDS)
-        self.transport.say_farewell()
+        self.transport.prepare_for_exit()
         if not self._completer.stop(0.1):
             self._close()
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from oarlock.diagnosis.activity import Wait
+from oarlock.shm.calls import DTYPES, Call
 
 Place = torch.Tensor | list[torch.Tensor] | None
 """Contiguous CPU memory: one tensor, where the ranks' pieces lie in a row, or a tensor for each rank."""
@@ -24,6 +25,11 @@ class Collective(NamedTuple):
     root: int = 0
     factor: float = 1.0
     parts: int = 0
+
+    @property
+    def call(self) -> Call:
+        dtype = DTYPES.index(str(self.dtype).removeprefix("torch."))
+        return Call(self.kind, dtype, self.reduction, self.root, self.elements, self.parts)
 
 
 class NotOurs(Exception):
@@ -72,7 +78,7 @@ class Transport(Protocol):
     def drain(self, patience: float) -> None:
         """Goes on with what peers need from us, until it has not moved for `patience` seconds."""
 
-    def say_farewell(self) -> None:
+    def prepare_for_exit(self) -> None:
         """This process is about to exit in good order."""
 
     def close(self) -> None: ...
