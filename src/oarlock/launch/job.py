@@ -27,7 +27,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Job:
-    target: Callable[[int], Callable[[], object] | list[str]]
+    target: Callable[[int], Callable[..., object] | list[str]]
     """Gives each local rank's work: a picklable callable, or the command line of a program."""
     nproc: int
     env: dict[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -45,7 +45,8 @@ class Job:
     virtual_local_rank: bool = False
     numa_binding: str | None = None
     share_stdin: bool = False
-    keep_exceptions: bool = False
+    files: Callable[[int], Sequence[int]] = lambda local_rank: ()
+    """Descriptors for each local rank, which its callable gets as arguments."""
 
 
 class Placement(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import signal
 import socket
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from oarlock.diagnosis.blame import Report
 from oarlock.diagnosis.state import States
@@ -23,8 +23,6 @@ class Outcome:
     report: Report | None
     """None if every rank succeeded, or if a signal to the launcher ended the job."""
     states: States
-    exceptions: dict[int, bytes] = field(default_factory=dict)
-    """By rank, pickled, if the job keeps them and they can be pickled."""
 
 
 def supervise(
@@ -60,8 +58,7 @@ def supervise(
         loop.run_until(lambda: verdicts or interrupts.first)
         referee.retire()
         wind_down(supervisor, interrupts, job.limits.grace_after_failure, job.limits.grace_after_signal)
-    exceptions = {worker.local_rank: worker.exception for worker in supervisor.workers if worker.exception}
-    return Outcome(verdicts[0].report if verdicts else None, supervisor.states, exceptions)
+    return Outcome(verdicts[0].report if verdicts else None, supervisor.states)
 
 
 def wind_down(

@@ -40,7 +40,6 @@ class Worker:
         on_change: Callable[["Worker"], None],
     ) -> None:
         self.local_rank = local_rank
-        self.exception = b""
         self.answered = 0
         self._state = RankState(placement.first_rank + local_rank, socket.gethostname())
         self._loop, self._sink, self._on_change = loop, sink, on_change
@@ -66,7 +65,7 @@ class Worker:
             for fd in fds:
                 handed_over.callback(os.close, fd)
             if not self._is_program:
-                fds += [theirs.fileno(), self._dump.fileno()]
+                fds += [theirs.fileno(), self._dump.fileno(), *job.files(local_rank)]
             self.process = Process(server, loop, request, fds, self._on_exit)
 
     @property
@@ -122,7 +121,7 @@ class Worker:
         target = job.target(self.local_rank)
         if isinstance(target, list):
             return Request(env, job.cwd, program=target)
-        entry = partial(run_rank, pickle.dumps(target), job.keep_exceptions, job.numa_binding)
+        entry = partial(run_rank, pickle.dumps(target), job.numa_binding)
         return Request(
             env, job.cwd, pickle.dumps(entry), path_first=job.path_first, fresh=job.fresh, title=job.title
         )
@@ -131,7 +130,7 @@ class Worker:
         self._is_watched = not news.is_last
         self.answered = max(self.answered, news.answers)
         if news.ending:
-            self._state.ending, self.exception = news.ending, news.exception
+            self._state.ending = news.ending
         if news.sighting:
             self._state.sighting, self._state.condition = news.sighting, "running"
             self._seen_at, self._dump_start = time.monotonic(), None

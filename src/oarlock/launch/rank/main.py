@@ -5,7 +5,6 @@ import faulthandler
 import os
 import pickle
 import sys
-from contextlib import suppress
 from types import TracebackType
 
 from oarlock.diagnosis.ending import describe_ending
@@ -13,9 +12,7 @@ from oarlock.launch.rank.imports import after_torch_import
 from oarlock.launch.rank.watcher import STACK_SIGNAL, Watcher
 
 
-def run_rank(
-    target: bytes, keep_exception: bool, numa_binding: str | None, channel: int, dump_file: int
-) -> None:
+def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: int, *files: int) -> None:
     """`target` is a pickled callable. Loading it may import the user's modules, so that comes last."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpu = int(os.environ["LOCAL_RANK"])
@@ -39,12 +36,12 @@ def run_rank(
         ending = describe_ending(error)
         # `init_process_group` leaves no other trace once its group is destroyed.
         ending.may_have_joined = sys.excepthook is not hook
-        watcher.tell_ending(ending, _pickled(error) if keep_exception and ending.traceback else b"")
+        watcher.tell_ending(ending)
         return ending.code
 
     try:
         after_torch_import(attach)
-        pickle.loads(target)()
+        pickle.loads(target)(*files)
     except SystemExit as stop:
         tell(stop)
         raise
@@ -67,11 +64,3 @@ class _QuietHook:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if error is not self.reported or os.getpid() != self._pid:
             sys.__excepthook__(kind, error, trace)
-
-
-def _pickled(error: BaseException | None) -> bytes:
-    import cloudpickle
-
-    with suppress(Exception):
-        return bytes(cloudpickle.dumps(error))
-    return b""

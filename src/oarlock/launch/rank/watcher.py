@@ -33,8 +33,6 @@ class News(Struct, omit_defaults=True):
     answers: int = 0
     """The number of the look that the supervisor asked for."""
     ending: Ending | None = None
-    exception: bytes = b""
-    """Pickled, and so never passed on to another host."""
     is_last: bool = False
 
 
@@ -53,10 +51,10 @@ class Watcher:
         # Not a `threading.Thread`, so that a script which lists or joins its threads does not meet it.
         _thread.start_new_thread(self._run, ())
 
-    def tell_ending(self, ending: Ending, exception: bytes) -> None:
+    def tell_ending(self, ending: Ending) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                self._send(News(self._final_sighting() if ending.code else None, 0, ending, exception))
+                self._send(News(self._final_sighting() if ending.code else None, 0, ending))
 
     def stop(self) -> None:
         """A thread that is inside PyTorch when the interpreter shuts down aborts the process."""

@@ -1,0 +1,110 @@
+"""Sends functions, arguments and results between the caller and its ranks."""
+
+import linecache
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
+from typing import IO, Any
+
+import cloudpickle
+
+
+class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends code by name where a rank can import it, and by value where it cannot."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.definitions: list[type | FunctionType] = []
+        self._sources: dict[str, Any] = {}
+        self._modules: set[str] = set()
+
+    def send(self, call: object) -> None:
+        self.dump(call)
+        self.dump((list(self.definitions), self._sources))
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, ModuleType):
+            self._consider(value.__name__)
+        elif isinstance(value, type | FunctionType):
+            self._consider(value.__module__)
+            self.definitions.append(value)
+        if isinstance(value, FunctionType):
+            # A notebook's cells are in no file, and tracebacks should show their lines all the same.
+            entry = linecache.cache.get(value.__code__.co_filename, ())
+            if len(entry) == 4 and entry[1] is None:
+                self._sources[value.__code__.co_filename] = entry
+        return super().reducer_override(value)
+
+    def _consider(self, name: str) -> None:
+        if name not in self._modules and name != "__main__":
+            self._modules.add(name)
+            module = sys.modules.get(name)
+            if module and module.__name__ == name and not _is_importable(name):
+                cloudpickle.register_pickle_by_value(module)
+
+
+def _is_importable(name: str) -> bool:
+    """Whether a fresh process finds this very module. It would not find one that was loaded by its path."""
+    package = name.partition(".")[0]  # Below its own name, a package may register modules of any sort.
+    spec = next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
+    if spec is None or not spec.has_location or package not in sys.modules:
+        return spec is not None
+    loaded = getattr(sys.modules[package], "__file__", None)
+    return loaded is not None and os.path.realpath(loaded) == os.path.realpath(spec.origin or "")
+
+
+def receive_call(file: Any) -> tuple[Any, list[Any]]:
+    """What `CallPickler.send` sent, and this process's copies of the definitions in it."""
+    unpickler = pickle.Unpickler(file)
+    call = unpickler.load()
+    definitions, sources = unpickler.load()
+    linecache.cache.update(sources)
+    # Plain pickle, as in `torch.save` and `all_gather_object`, looks a script's classes up by name.
+    for definition in definitions:
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            setattr(sys.modules["__main__"], definition.__qualname__, definition)
+    return call, definitions
+
+
+def every_class() -> list[type]:
+    """The definitions that a fork of this process shares with it."""
+    found, pending = {id(object): object}, [object]
+    while pending:
+        for kind in type.__subclasses__(pending.pop()):
+            if id(kind) not in found:
+                found[id(kind)] = kind
+                pending.append(kind)
+    return list(found.values())
+
+
+class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Refers by number to the definitions that the caller has.
+
+    cloudpickle would send copies back, and overwrite the methods of the caller's classes with them.
+    """
+
+    def __init__(self, file: IO[bytes], known: Sequence[object]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._numbers = {id(definition): number for number, definition in enumerate(known)}
+
+    def reducer_override(self, value: object) -> Any:
+        if id(value) in self._numbers:
+            return _callers_definition, (self._numbers[id(value)],)
+        return super().reducer_override(value)
+
+
+class ReplyUnpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], known: Sequence[object]) -> None:
+        super().__init__(file)
+        self._known = known
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _callers_definition.__name__):
+            return self._known.__getitem__
+        return super().find_class(module, name)
+
+
+def _callers_definition(number: int) -> object:
+    raise pickle.UnpicklingError("only the caller of spawn can read a rank's reply")
