@@ -1,0 +1,85 @@
+"""Every test starts outside any job, and fails if it leaves a process, a thread or a variable behind."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+# The tests may themselves run under a scheduler, or in a shell that is set up for a job.
+_JOB_PREFIXES = ("OARLOCK_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "MASTER_")
+_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+# Kept between tests on purpose, by Oarlock or by a library.
+_LASTING_PROCESSES = ("resource_tracker", "forkserver", "torch_shm_manager", "compile_worker")
+_GRACE_SECONDS = 10
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(_JOB_PREFIXES) or name in _JOB_VARIABLES]:
+        del os.environ[name]
+
+
+def _settled(find):
+    """What `find` still finds once things that are on their way out have had time to go."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while (found := find()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_variables():
+    def ours():
+        # Libraries set variables of their own when they are first imported.
+        watched = (*_JOB_PREFIXES, *_JOB_VARIABLES, "OMP_", "GLOO_", "CUDA_VISIBLE", "PYTHON", "PATH")
+        return {name: value for name, value in os.environ.items() if name.startswith(watched)}
+
+    before = ours()
+    yield
+    after = ours()
+    for name in after.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+    assert after == before, "the test changed the environment"
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_threads():
+    before = set(threading.enumerate())
+    yield
+    # Daemon threads hold nothing up, and libraries keep some for good.
+    left = _settled(lambda: [thread for thread in set(threading.enumerate()) - before if not thread.daemon])
+    assert not left, "the test left threads running"
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_processes():
+    def descendants():
+        return set(psutil.Process().children(recursive=True))
+
+    def strays():
+        found = []
+        for process in descendants() - before:
+            with suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and not _is_lasting(process):
+                    found.append(process)
+        return found
+
+    before = descendants()
+    yield
+    left = _settled(strays)
+    commands = [process.as_dict(["cmdline"])["cmdline"] for process in left]
+    for process in left:
+        with suppress(psutil.Error):
+            process.kill()
+    assert not commands, "the test left processes running"
+
+
+def _is_lasting(process):
+    command = " ".join(process.cmdline())
+    # The ranks of `spawn` have the command line of their server, but are not our own children.
+    is_warm_server = "oarlock.spawn" in command and process.ppid() == os.getpid()
+    return is_warm_server or any(name in command for name in _LASTING_PROCESSES)
