@@ -21,8 +21,9 @@ def plan(capfd):
 
 
 def test_json_follows_the_contract(plan, monkeypatch):
-    for name, value in dict(WORLD_SIZE=12, RANK=7, LOCAL_RANK=1, MASTER_ADDR="a", MASTER_PORT=1).items():
-        monkeypatch.setenv(name, str(value))
+    environ = {"WORLD_SIZE": "12", "RANK": "7", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+    for name, value in environ.items():
+        monkeypatch.setenv(name, value)
     assert plan("--pp", 3, "--tp", 2, "--set", "pipeline.virtual-stages-per-rank=2", "--json") == {
         "mode": "ddp",
         "world_size": 12,

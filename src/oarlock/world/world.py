@@ -45,6 +45,8 @@ class World:
         self._owns_group = owns_group
         self._pid = os.getpid()
         self._closers: list[Callable[[], object]] = []
+        if _active is not None:
+            _active.close()  # Its group is gone, but it may have work to finish.
         _active = self
 
     @property
@@ -90,7 +92,7 @@ class World:
 
     def _leave(self, failed: bool) -> None:
         global _active
-        if active_world() is not self:
+        if _active is not self or self._pid != os.getpid():
             return
         try:
             while self._closers and not failed:
@@ -100,10 +102,12 @@ class World:
             raise
         finally:
             _active = None
-            if self._owns_group and failed and self.backend == "nccl":
-                abort_process_groups()
-            elif self._owns_group:
-                dist.destroy_process_group()
+            # The script may have destroyed the group already, out of habit.
+            if self._owns_group and self._group is dist.group.WORLD:
+                if failed and self.backend == "nccl":
+                    abort_process_groups()
+                else:
+                    dist.destroy_process_group()
 
 
 def on_close(world: World, finish: Callable[[], object]) -> None:
@@ -128,8 +132,8 @@ def current_world() -> World:
 @atexit.register
 def _leave_at_exit() -> None:
     try:
-        if world := active_world():
-            world._leave(failed=hasattr(sys, "last_value"))  # Python sets it for an uncaught exception.
+        if _active is not None:
+            _active._leave(failed=hasattr(sys, "last_value"))  # Python sets it for an uncaught exception.
     except Exception as error:
         # Python ignores an exit hook's exception, and a job whose last save failed must not exit with 0.
         sys.excepthook(type(error), error, error.__traceback__)

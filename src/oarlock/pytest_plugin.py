@@ -1,1 +1,0 @@
-"""Runs a test on several ranks."""
