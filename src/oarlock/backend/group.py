@@ -53,7 +53,7 @@ class Group(dist.ProcessGroup):
     """Runs dense CPU collectives on `transport`, and leaves the rest to `stock`, PyTorch's Gloo group."""
 
     def __init__(self, stock: dist.ProcessGroup, transport: Transport) -> None:
-        super().__init__(stock.rank(), stock.size())  # type: ignore[call-overload]
+        super().__init__(stock.rank(), stock.size())  # type: ignore[call-arg]
         self.transport = transport
         self._stock, self._place = stock, (stock.rank(), stock.size())
         self._completer = Completer(transport)
@@ -61,7 +61,7 @@ class Group(dist.ProcessGroup):
         self._forwarded: list[dist.Work] = []
         self._shortcut = transport.engine.collective if isinstance(transport, Channel) else None
 
-    def allreduce(self, tensors: Any = None, opts: Any = None, /, *args: Any, **keywords: Any) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any = None, opts: Any = None, /, *args: Any, **keywords: Any) -> dist.Work:
         """The commonest blocking call goes straight to the core, at half the cost of the general path."""
         if type(opts) is _AllreduceOptions and len(tensors) == 1 and self._shortcut and not opts.asyncOp:
             tensor = tensors[0]

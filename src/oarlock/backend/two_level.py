@@ -17,7 +17,7 @@ from oarlock.shm import calls
 from oarlock.shm.calls import Call
 
 _TAG = 0x6F61726C
-"""Of our own messages on the group's Gloo backend. Unlike its collectives, they need no place in its order."""
+"""Of our own messages on the group's Gloo backend, which need no place in the order of its collectives."""
 
 # Half types accumulate in float32. Gloo reduces none of the others.
 _REDUCED_AS = {
