@@ -113,7 +113,7 @@ def _check_exists(name: str, is_module: bool, is_program: bool) -> None:
 def _is_importable(name: str) -> bool:
     """Looks for the top-level package only, since looking further would run its code."""
     top = name.partition(".")[0]
-    if not top or name.endswith(".py") and os.path.isfile(name):
+    if not top or (name.endswith(".py") and os.path.isfile(name)):
         return False
     return bool(
         importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])

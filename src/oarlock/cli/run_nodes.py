@@ -134,8 +134,8 @@ def _take_slurm(args: argparse.Namespace) -> None:
             )
         args.node_rank = task.value
     if not args.rdzv_endpoint:
-        host = is_static and args.master_addr or slurm.node_address(place[0])
-        args.rdzv_endpoint = join_endpoint(host.strip("[]"), is_static and args.master_port or place[1])
+        host = (is_static and args.master_addr) or slurm.node_address(place[0])
+        args.rdzv_endpoint = join_endpoint(host.strip("[]"), (is_static and args.master_port) or place[1])
     args.rdzv_id = args.rdzv_id or os.environ.get("SLURM_JOB_ID")
 
 
