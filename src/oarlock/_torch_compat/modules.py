@@ -1,0 +1,32 @@
+"""The insides of `nn.Module`, of tensors and of the autograd engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters. `setattr` would refuse a plain tensor in a parameter's place."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own buffers. `setattr` would run registration hooks at every swap."""
+    return module._buffers
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises whenever the tensor is changed in place. Nothing public tells that an operation did so."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Has the backward pass that is running call `callback` at its end, as DDP and FSDP do."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    """Whether a forward call is a recomputation by activation checkpointing; FSDP asks in the same way."""
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,75 @@
+"""The groups of a layout, and the small exchanges with which their members keep in step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from oarlock.errors import ConfigError
+from oarlock.world import World
+
+
+class Axis:
+    """The ranks that differ from this one along one axis. In a group of one, exchanges cost nothing."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group = group
+        self.size = group.size()
+        self.index = group.rank()
+        self.ranks = dist.get_process_group_ranks(group)
+        self.device = device
+        # Bookkeeping stays off the accelerator where it can, so that reading it does not stall the device.
+        self.host = torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def lowest(self, value: int) -> int:
+        return int(self._reduce([value], dist.ReduceOp.MIN)[0])
+
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether some member has set it."""
+        return [count > 0 for count in self.sum(flags)]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def refuse_if(self, problem: str | None) -> None:
+        """Raises on every member if any has a problem, so that none is left waiting."""
+        for found in self.gather(problem):
+            if found:
+                raise ConfigError(found)
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrites a tensor of any dtype, layout and device with that of member `source`."""
+        if self.size == 1 or not tensor.numel():
+            return
+        tensor = tensor.detach()
+        staged = tensor.to(self.device).contiguous()
+        dist.broadcast(staged.view(-1).view(torch.uint8), self.ranks[source], self.group)
+        if staged is not tensor and self.index != source:
+            tensor.copy_(staged)
+
+    def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
+        if self.size == 1 or not values:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.host)
+        dist.all_reduce(tensor, op, self.group)
+        return tensor.tolist()
+
+
+class Axes:
+    def __init__(self, world: World) -> None:
+        assert dist.group.WORLD is not None
+        self.device = world.device
+        self.world = Axis(dist.group.WORLD, world.device)
+        self.data = Axis(world.mesh.get_group("data"), world.device)
+        self.pipeline = Axis(world.mesh.get_group("pipeline"), world.device)
+        self.tensor = Axis(world.mesh.get_group("tensor"), world.device)
+        self.replica_size = self.pipeline.size * self.tensor.size
+        # Of the ranks that share a replica's rows, this is the one whose losses and sums count.
+        self.reports = self.pipeline.index == self.pipeline.size - 1 and self.tensor.index == 0

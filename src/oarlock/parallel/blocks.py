@@ -1,0 +1,124 @@
+"""Finds a model's repeated blocks: the units of sharding, of pipelining and of recomputation."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import nn
+
+from oarlock.errors import ConfigError
+from oarlock.parallel.patterns import required
+from oarlock.parallel.slots import Slot
+
+BlockNames = str | nn.Module | Iterable[str | nn.Module]
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+# These cannot be called, so their children are what runs.
+_HOLDERS = (nn.ModuleList, nn.ModuleDict)
+
+
+@dataclass(eq=False)
+class Block:
+    names: list[str]
+    module: nn.Module
+    weights: list[Slot]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def shares_weights(self) -> bool:
+        paths = tuple(f"{name}." for name in self.names)
+        return not all(name.startswith(paths) for slot in self.weights for name in slot.names)
+
+
+def find_blocks(root: nn.Module, weights: list[Slot], named: BlockNames | None) -> list[Block]:
+    modules = list(dict.fromkeys(_repeated(root) if named is None else _named(root, named)))
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in root.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    inner = {part: module for module in modules for part in module.modules() if part is not module}
+    if named is not None and (nested := [module for module in modules if module in inner]):
+        whole, part = names[inner[nested[0]]][0], names[nested[0]][0]
+        raise ConfigError(f"blocks= names both {whole!r} and its part {part!r}; keep one")
+    slots = {id(slot.value): slot for slot in weights}
+    return [
+        Block(names[module], module, [slots[id(parameter)] for parameter in module.parameters()])
+        for module in modules
+        if module not in inner
+    ]
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Makes `module.forward(...)` call `wrapper(forward, ...)`. Its class, keys and hooks are kept."""
+    module.forward = update_wrapper(partial(wrapper, module.forward), module.forward)
+
+
+def _named(root: nn.Module, named: BlockNames) -> Iterator[nn.Module]:
+    modules: list[nn.Module] = []
+    for item in [named] if isinstance(named, str | nn.Module) else named:
+        if isinstance(item, str):
+            modules += required(root, item, "blocks=").values()
+        elif isinstance(item, nn.Module) and item in root.modules():
+            modules.append(item)
+        else:
+            raise ConfigError(
+                f"blocks= has a {type(item).__name__} that is no submodule of {type(root).__name__}; "
+                'give a name such as "model.layers", a submodule, or a list of these'
+            )
+    members = {
+        child for parent in root.modules() if isinstance(parent, _LISTS) for child in parent.children()
+    }
+    for module in modules:
+        # A Sequential is a list of blocks, unless it is named as one of several members of a list.
+        if isinstance(module, nn.Sequential) and not (module in members and len(modules) > 1):
+            yield from _callable_parts(module.children())
+        else:
+            yield from _callable_parts([module])
+
+
+def _repeated(root: nn.Module) -> Iterator[nn.Module]:
+    lists = list(_outermost_lists(root))
+    largest = max(map(_size, lists), default=0)
+    for found in lists:
+        members = list(_callable_parts(found.children()))
+        kinds = Counter(type(member) for member in members if _size(member))
+        composite = [kinds[type(member)] for member in members if _size(member) and any(member.children())]
+        repeats = max(composite, default=0) >= (2 if isinstance(found, nn.Sequential) else 1)
+        # A small Sequential of plain layers is a head or a stem, not the model's trunk.
+        if not repeats and 4 * _size(found) < largest:
+            continue
+        for member in members:
+            alone = kinds[type(member)] == 1 or type(member) is nn.Sequential
+            trunk = (
+                alone and 2 * _size(member) > _size(found) and any(map(_is_trunk, _outermost_lists(member)))
+            )
+            yield from _repeated(member) if trunk else [member]
+
+
+def _is_trunk(found: nn.Module) -> bool:
+    weighted = [member for member in found.children() if _size(member)]
+    return len(weighted) > 2 or sum(any(member.children()) for member in weighted) > 1
+
+
+def _outermost_lists(module: nn.Module) -> Iterator[nn.Module]:
+    numbered = isinstance(module, nn.ModuleDict) and all(key.isdigit() for key in module)
+    if (isinstance(module, _LISTS) or numbered) and _size(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_lists(child)
+
+
+def _callable_parts(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        if isinstance(module, _HOLDERS) or type(module).forward is nn.Module.forward:
+            yield from _callable_parts(module.children())
+        else:
+            yield module
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,183 @@
+"""Data parallelism: every replica holds whole parameters, and their gradients are averaged once a step."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock._torch_compat.modules import after_backward
+from oarlock.backend import transport_of
+from oarlock.errors import ConfigError
+from oarlock.parallel.axes import Axis
+from oarlock.parallel.microbatches import Microbatch
+from oarlock.parallel.slots import local
+from oarlock.parallel.task import Task, checked_loss, differentiable
+
+_BUCKET_BYTES = 25 << 20
+# In shared memory, a call costs less than copying a tensor of this size into a bucket.
+_ALONE_BYTES = 128 << 10
+
+
+class Averager:
+    """Averages gradients over the replicas. What earlier steps left is equal on all, so it survives."""
+
+    def __init__(self, parameters: list[Tensor], axis: Axis) -> None:
+        self.parameters = parameters if axis.size > 1 else []
+        self._axis = axis
+        self._shared_memory = axis.device.type == "cpu" and transport_of(axis.group) == "shm"
+        self._trainable: list[bool] = []
+        self._buckets: list[list[Tensor]] = []
+        self._ready: set[int] = set()
+        self._missing: set[int] = set()
+        self._started: list[tuple[Tensor, dist.Work | None]] = []
+
+    def begin(self) -> None:
+        self._ready, self._missing, self._started = set(), set(), []
+        if self._trainable != (trainable := [parameter.requires_grad for parameter in self.parameters]):
+            self._trainable = trainable
+            self._buckets = self._fill_buckets()
+
+    def on_final(self, parameter: Tensor) -> None:
+        """Starts reducing, in a fixed order, the buckets whose gradients are complete."""
+        # In shared memory the cores that would move the data are those that run the backward pass.
+        if self._shared_memory:
+            return
+        if id(parameter) in self._ready:
+            raise ConfigError(
+                "a parameter received two gradients in one backward pass, as happens under reentrant "
+                "checkpointing; pass use_reentrant=False, or set parallel.activation_checkpointing"
+            )
+        self._ready.add(id(parameter))
+        while len(self._started) < len(self._buckets):
+            if not all(id(member) in self._ready for member in reversed(self._buckets[len(self._started)])):
+                break
+            self._start_next()
+
+    def finish(self) -> None:
+        while len(self._started) < len(self._buckets):
+            self._start_next()
+        for bucket, (flat, work) in zip(self._buckets, self._started, strict=True):
+            if work is not None:
+                work.wait()
+            self._unpack(bucket, flat)
+        self._started = []
+        # Zeros in place of no gradient would let weight decay and momentum move an unused parameter.
+        members = [parameter for bucket in self._buckets for parameter in bucket]
+        used = self._axis.any([id(parameter) not in self._missing for parameter in members])
+        for parameter, anywhere in zip(members, used, strict=True):
+            if not anywhere:
+                parameter.grad = None
+
+    def _fill_buckets(self) -> list[list[Tensor]]:
+        buckets: list[list[Tensor]] = []
+        filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+        # Gradients tend to appear in the reverse order of the parameters.
+        for parameter in reversed([parameter for parameter in self.parameters if parameter.requires_grad]):
+            size = local(parameter).nbytes
+            if self._shared_memory and size >= _ALONE_BYTES:
+                buckets.append([parameter])
+                continue
+            bucket, filled = filling.get(parameter.dtype, ([], 0))
+            if not bucket or filled + size > _BUCKET_BYTES:
+                bucket, filled = [], 0
+                buckets.append(bucket)
+            bucket.append(parameter)
+            filling[parameter.dtype] = bucket, filled + size
+        return buckets
+
+    def _start_next(self) -> None:
+        parts = []
+        for parameter in self._buckets[len(self._started)]:
+            if parameter.grad is None:
+                self._missing.add(id(parameter))
+                parameter.grad = torch.zeros_like(parameter)
+            if parameter.grad.is_sparse:
+                raise ConfigError("sparse gradients cannot be averaged; build embeddings with sparse=False")
+            parts.append(local(parameter.grad).detach().reshape(-1))
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self._shared_memory:
+            work = dist.all_reduce(flat, dist.ReduceOp.AVG, self._axis.group)
+        else:
+            work = dist.all_reduce(flat.div_(self._axis.size), group=self._axis.group, async_op=True)
+        self._started.append((flat, work))
+
+    @staticmethod
+    def _unpack(bucket: list[Tensor], flat: Tensor) -> None:
+        gradients = [local(parameter.grad) for parameter in bucket if parameter.grad is not None]
+        if len(bucket) == 1 and gradients[0].data_ptr() == flat.data_ptr():
+            return
+        pieces = flat.split([gradient.numel() for gradient in gradients])
+        for parameter, gradient, piece in zip(bucket, gradients, pieces, strict=True):
+            if isinstance(parameter, DTensor) or not gradient.is_contiguous():
+                gradient.copy_(piece.view(gradient.shape))
+            else:
+                parameter.grad = piece.view(gradient.shape)
+
+
+class Replicated:
+    """The engine for one process and for data parallelism."""
+
+    def __init__(self, parameters: list[Tensor], axis: Axis) -> None:
+        self._averager = Averager(parameters, axis)
+        self._watched: set[int] = set()
+        self._on_gradient: Callable[[Tensor], None] = self._average_afterwards
+        self._watch()
+
+    def train(self, task: Task, microbatches: list[Microbatch]) -> list[Tensor]:
+        losses = []
+        with self.step():
+            for microbatch in microbatches:
+                loss = differentiable(checked_loss(task(microbatch)))
+                if microbatch is microbatches[-1]:
+                    self._on_gradient = self._averager.on_final
+                (loss if microbatch.scale == 1 else loss * microbatch.scale).backward()
+                losses.append(loss.detach())
+        return losses
+
+    def infer(self, task: Task, microbatches: list[Microbatch]) -> list[Any]:
+        return [task(microbatch) for microbatch in microbatches]
+
+    def call(self, forward: Callable[[], Any]) -> Any:
+        self._watch()
+        return forward()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Backward passes in here are averaged once, at the end."""
+        self._watch()
+        self._averager.begin()
+        self._on_gradient = lambda _: None
+        try:
+            yield
+            self._averager.finish()
+        finally:
+            self._on_gradient = self._average_afterwards
+
+    def _watch(self) -> None:
+        # A frozen parameter takes no hook, and may be unfrozen at any time.
+        for parameter in self._averager.parameters:
+            if parameter.requires_grad and id(parameter) not in self._watched:
+                self._watched.add(id(parameter))
+                parameter.register_post_accumulate_grad_hook(partial(self._hook, weakref.ref(self)))
+
+    @staticmethod
+    def _hook(reference: "weakref.ref[Replicated]", parameter: Tensor) -> None:
+        # The garbage collector cannot see through such a hook, so a strong reference would never be freed.
+        if engine := reference():
+            engine._on_gradient(parameter)
+
+    def _average_afterwards(self, _: Tensor) -> None:
+        """The script has called `backward` itself."""
+
+        def average() -> None:
+            with self.step():
+                pass
+
+        self._on_gradient = lambda _: None
+        after_backward(average)

@@ -1,0 +1,97 @@
+"""Cuts this rank's rows into microbatches, and learns what the other ranks hold."""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from oarlock.batches.nested import count_rows, map_tensors, take_rows
+from oarlock.errors import ConfigError
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.streams import Streams
+
+_SAMPLE = 1 << 14
+
+
+@dataclass
+class Microbatch:
+    data: Any
+    weight: float
+    seed: int
+    scale: float = 1.0
+    """Multiplies the loss, so that the mean of the replicas' gradients is that of the global batch."""
+
+
+@dataclass
+class Deal:
+    """What all ranks know of a global batch."""
+
+    total_weight: float
+    anyone_has_rows: bool
+    replicas_differ: bool
+
+
+def cut(batch: Any, count: int, weight: Callable[[Any], Any] | None) -> list[tuple[Any, float]]:
+    """The microbatches that count, with their weights. The mean loss of any other would be NaN."""
+    rows = count_rows(batch)
+    count = min(count, rows)
+    edges = [index * (rows // count) + min(index, rows % count) for index in range(count + 1)] if rows else []
+    parts = []
+    for start, stop in pairwise(edges):
+        part = batch if count == 1 else take_rows(batch, start, stop)
+        terms = stop - start if weight is None else _checked(weight(part))
+        if terms:
+            parts.append((part, float(terms)))
+    return parts
+
+
+def compare(batch: Any, weight: float, axes: Axes, streams: Streams) -> Deal:
+    """One exchange among all ranks. `batch` is None on a rank that has run out. It also sets the seed."""
+    world = axes.world
+    if world.size == 1:
+        return Deal(weight, batch is not None, replicas_differ=False)
+    table = [0.0] * (2 * world.size + 1)
+    table[world.index] = weight
+    table[world.size + world.index] = 0 if batch is None else 1 + _checksum(batch)
+    table[-1] = torch.initial_seed() % 2**52 if world.index == 0 else 0
+    *table, seed = world.sum(table)
+    streams.seed = int(seed)
+    weights, checksums = table[: world.size], table[world.size :]
+    for rank in range(world.size):
+        first = rank - rank % axes.replica_size
+        if (weights[rank], checksums[rank]) != (weights[first], checksums[first]):
+            raise ConfigError(
+                f"ranks {first} and {rank} hold parts of one replica, but were given different batches; use "
+                "oarlock.Batches, or choose and augment rows by world.layout.data_parallel_rank alone"
+            )
+    return Deal(sum(weights[:: axes.replica_size]), any(checksums), len(set(checksums)) > 1)
+
+
+def _checked(weight: Any) -> float:
+    try:
+        value = float(weight)
+    except (TypeError, ValueError, RuntimeError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ConfigError(f"weight returned {weight!r}; it must return how many terms the mean loss has")
+    return value
+
+
+def _checksum(batch: Any) -> int:
+    """Of the shapes and a sample of the values."""
+    checksum = 0
+
+    def add(tensor: torch.Tensor) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
+        if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
+            sample = tensor.detach().reshape(-1)[:: (tensor.numel() // _SAMPLE) | 1]
+            dense = sample.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            checksum = zlib.crc32(dense.view(torch.uint8).numpy().data, checksum)
+
+    map_tensors(add, batch)
+    return checksum

@@ -1,0 +1,45 @@
+"""The norm of the whole model's gradient, of which each rank holds a part."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.errors import ConfigError
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.slots import local
+
+
+@torch.no_grad()
+def clip(parameters: Iterable[Tensor], max_norm: float, axes: Axes, dtype: torch.dtype) -> Tensor:
+    if not max_norm >= 0:
+        raise ConfigError(f"max_norm is {max_norm!r}; give a positive number, or math.inf to only measure")
+    by_shards: dict[int, list[Tensor]] = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            by_shards[_shards(parameter)].append(local(parameter.grad))
+    ranks_of_stage = axes.data.size * axes.tensor.size
+    squares = torch.zeros((), dtype=torch.float64, device=axes.device)
+    for shards, gradients in by_shards.items():
+        # Each element counts once, however many ranks hold it.
+        squares += torch.nn.utils.get_total_norm(gradients).double().square() * (shards / ranks_of_stage)
+    if axes.world.size > 1:
+        dist.all_reduce(squares)
+    norm = squares.sqrt().to(dtype)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    if max_norm != math.inf and (axes.device.type != "cpu" or factor != 1):
+        for gradients in by_shards.values():
+            for gradient in gradients:
+                gradient.mul_(factor)
+    return norm
+
+
+def _shards(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())

@@ -1,0 +1,120 @@
+"""One chunk's forward and backward pass for one microbatch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.batches.nested import map_tensors
+from oarlock.parallel.blocks import Block
+from oarlock.parallel.microbatches import Microbatch
+from oarlock.parallel.pipeline.intercept import Interceptor
+from oarlock.parallel.pipeline.route import Output, Route
+from oarlock.parallel.skeleton import put_together, take_apart
+from oarlock.parallel.slots import swapped
+from oarlock.parallel.task import Task
+
+# What a call returned, but for the values: its skeleton, and each tensor's shape and dtype.
+Form = tuple[bytes, tuple[tuple[tuple[int, ...], torch.dtype], ...]]
+
+
+@dataclass
+class Parcel:
+    """What travels between chunks: outputs on the way forward, their gradients on the way back."""
+
+    tensors: dict[Output, Tensor] = field(default_factory=dict)
+    forms: list[Form] = field(default_factory=list)
+    """For every call so far."""
+    strayed: bool = False
+    """The microbatch has left the route, and the later chunks need not bother."""
+
+
+class _Leave(BaseException):
+    """Abandons the user's function. It is no Exception, so that the function does not catch it."""
+
+
+class Chunk:
+    def __init__(self, route: Route, index: int, received: Parcel, device: torch.device) -> None:
+        self._device = device
+        self._route = route
+        self._index = index
+        self._received = received.tensors
+        self._start = route.ends[index - 1] if index else 0
+        self._is_last = index == len(route.ends) - 1
+        self._calls = 0
+        self._blanks: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
+        self._parcel = Parcel(dict(received.tensors), received.forms, received.strayed)
+        self.result: Any = None
+
+    def forward(self, interceptor: Interceptor, task: Task, microbatch: Microbatch) -> Parcel:
+        route, parcel = self._route, self._parcel
+        if not parcel.strayed and (self._is_last or self._start < route.ends[self._index]):
+            # The code before our blocks is replayed, perhaps on NaN, and must not update statistics again.
+            foreign = [slot for slot in route.changing if slot.name not in route.needs[self._index]]
+            # Nor may a later pass see what this one changes in the batch.
+            microbatch = replace(microbatch, data=map_tensors(torch.clone, microbatch.data))
+            try:
+                with swapped((slot, slot.value.clone()) for slot in foreign):
+                    self.result = interceptor.run(task, microbatch, self._visit)
+                parcel.strayed = not self._is_last or self._calls != len(route.calls)
+            except _Leave:
+                pass
+        self._blanks.clear()
+        onward = route.onward[self._index]
+        parcel.tensors = {key: value for key, value in parcel.tensors.items() if _travels(key, value, onward)}
+        return parcel
+
+    @property
+    def strayed(self) -> bool:
+        return self._parcel.strayed
+
+    def backward(self, gradients: dict[Output, Tensor], loss: Tensor | None) -> Parcel:
+        if loss is not None:
+            loss.backward()
+        elif gradients:
+            torch.autograd.backward(
+                [self._parcel.tensors[key] for key in gradients], list(gradients.values())
+            )
+        return Parcel({key: value.grad for key, value in self._received.items() if value.grad is not None})
+
+    def _visit(self, block: Block, run: Callable[[], Any]) -> Any:
+        route, parcel, call = self._route, self._parcel, self._calls
+        if call == len(route.calls) or route.calls[call] is not block:
+            parcel.strayed = True
+            raise _Leave
+        self._calls += 1
+        if call < self._start:
+            return self._replay(call)
+        output = run()
+        if self._is_last:
+            return output
+        done = self._calls == route.ends[self._index]
+        skeleton, tensors = take_apart(output)
+        parcel.forms.append((skeleton, tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)))
+        for position, tensor in enumerate(tensors):
+            if _travels(key := Output(call, position), tensor, route.onward[self._index]):
+                # The model may yet change it in place, which later chunks will replay.
+                parcel.tensors[key] = tensor if done else tensor.clone()
+        if done:
+            raise _Leave
+        return output
+
+    def _replay(self, call: int) -> Any:
+        skeleton, forms = self._parcel.forms[call]
+        tensors = []
+        for position, form in enumerate(forms):
+            if (received := self._received.get(Output(call, position))) is not None:
+                tensors.append(received.clone())
+                continue
+            if form not in self._blanks:
+                self._blanks[form] = torch.full(form[0], math.nan, dtype=form[1], device=self._device)
+            tensors.append(self._blanks[form])
+        return put_together(skeleton, tensors)
+
+
+def _travels(key: Output, tensor: Tensor, onward: frozenset[Any]) -> bool:
+    """Other outputs are replayed as NaN, which shows if they were needed. Integers have no such value."""
+    return key in onward or not tensor.is_floating_point()

@@ -1,0 +1,87 @@
+"""Where a module keeps each parameter and buffer, so that one can be replaced without untying it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock._torch_compat.modules import buffer_table, parameter_table
+
+
+@dataclass(eq=False)
+class Slot:
+    """All the places of one tensor. There are several if it is tied."""
+
+    names: list[str] = field(default_factory=list)
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def value(self) -> Tensor:
+        table, key = self.places[0]
+        tensor: Tensor = table[key]
+        return tensor
+
+    @value.setter
+    def value(self, tensor: Tensor) -> None:
+        for table, key in self.places:
+            table[key] = tensor
+
+
+def parameter_slots(module: nn.Module) -> list[Slot]:
+    """In the order of `module.parameters()`."""
+    return _slots(module, parameter_table)
+
+
+def buffer_slots(module: nn.Module) -> list[Slot]:
+    return _slots(module, buffer_table)
+
+
+@contextmanager
+def swapped(values: Iterable[tuple[Slot, Tensor]]) -> Iterator[None]:
+    """Puts other tensors into slots for a while."""
+    before = []
+    try:
+        for slot, tensor in values:
+            before.append((slot, slot.value))
+            slot.value = tensor
+        yield
+    finally:
+        for slot, tensor in reversed(before):
+            slot.value = tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, outside autograd."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+def like(model: Tensor, part: Tensor) -> Tensor:
+    """The inverse of `local`: a tensor that is distributed as `model` is, and of which we hold `part`."""
+    if not isinstance(model, DTensor):
+        return part
+    return DTensor.from_local(
+        part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def _slots(root: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Slot]:
+    slots: dict[int, Slot] = {}
+    for prefix, module in root.named_modules(remove_duplicate=False):
+        table = table_of(module)
+        for key, tensor in table.items():
+            if tensor is not None:
+                slot = slots.setdefault(id(tensor), Slot())
+                slot.names.append(f"{prefix}.{key}" if prefix else key)
+                slot.places.append((table, key))
+    return list(slots.values())

@@ -1,0 +1,88 @@
+"""What a checkpoint needs of a model, under any layout."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.pipeline.wire import Wire
+from oarlock.parallel.skeleton import put_together, take_apart
+from oarlock.parallel.streams import Streams
+
+if TYPE_CHECKING:
+    from oarlock.parallel.model import ParallelModel
+
+
+@dataclass
+class ModelState:
+    module: nn.Module
+    parameters: dict[str, nn.Parameter]
+    """What the optimizer gets on this rank, under the module's own names."""
+    tensors: dict[str, Any]
+    """The live entries of the state dict that this rank holds: its parameters, all buffers, extra state."""
+    shapes: dict[str, tuple[torch.Size, torch.dtype]]
+    """For every tensor of the whole model."""
+    aliases: dict[str, str]
+    """For each later key of a tied tensor, its first key."""
+    streams: Streams | None
+
+    def load_extra(self, key: str, value: Any) -> None:
+        self.module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
+
+    def random(self) -> dict[str, int]:
+        """The same on every rank, and of use under any layout."""
+        return {"seed": self.streams.seed, "step": self.streams.step} if self.streams else {}
+
+    def set_random(self, state: dict[str, int]) -> None:
+        if self.streams and state:
+            self.streams.seed, self.streams.step = state["seed"], state["step"]
+
+
+def state_of(model: "ParallelModel | nn.Module") -> ModelState:
+    if isinstance(model, nn.Module):
+        module, streams = model, None
+    else:
+        module, streams = model._setting.module, model._setting.streams
+    entries = module.state_dict(keep_vars=True)
+    shapes = {key: (value.shape, value.dtype) for key, value in entries.items() if isinstance(value, Tensor)}
+    first: dict[int, str] = {}
+    aliases = {
+        key: first[id(entries[key])] for key in shapes if first.setdefault(id(entries[key]), key) != key
+    }
+    held = {key: value for key, value in entries.items() if not _is_elsewhere(value)}
+    return ModelState(module, dict(model.named_parameters()), held, shapes, aliases, streams)
+
+
+@torch.no_grad()
+def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
+    """Brings the entries to rank 0 one by one, so that no other rank holds more than one of them whole."""
+    entries = module.state_dict(keep_vars=True)
+    holdings = axes.pipeline.gather({key for key, value in entries.items() if not _is_elsewhere(value)})
+    collects = axes.data.index == axes.tensor.index == 0
+    wire = Wire(axes.pipeline)
+    gathered: dict[int, Any] = {}
+    for key, value in entries.items():
+        if id(value) in gathered:
+            continue
+        gathered[id(value)] = None
+        stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
+        if stage == axes.pipeline.index:
+            skeleton, tensors = take_apart(value.full_tensor() if isinstance(value, DTensor) else value)
+            if collects and stage:
+                wire.send(0, skeleton, tensors)
+        elif axes.world.index == 0:
+            skeleton, tensors = wire.receive(stage)
+        if axes.world.index == 0:
+            gathered[id(value)] = put_together(
+                skeleton, [each.detach().to("cpu", copy=True) for each in tensors]
+            )
+    wire.flush()
+    return {key: gathered[id(value)] for key, value in entries.items()} if axes.world.index == 0 else {}
+
+
+def _is_elsewhere(value: Any) -> bool:
+    """A pipeline stage lists the other stages' parameters on the meta device."""
+    return isinstance(value, Tensor) and value.is_meta

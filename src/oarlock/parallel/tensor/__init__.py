@@ -1,0 +1,1 @@
+"""Tensor parallelism: parameters are DTensors, and layers compute on their local parts."""

@@ -1,0 +1,166 @@
+"""Tiny random configurations of well-known models."""
+
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+from transformers import (
+    BertForMaskedLM,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+    Qwen3ForCausalLM,
+    T5ForConditionalGeneration,
+    ViTForImageClassification,
+)
+
+from support.parity import Case
+
+SIZES = {"hidden_size": 32, "intermediate_size": 36, "num_hidden_layers": 4, "num_attention_heads": 4}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+DECODER = {**SIZES, "vocab_size": 50, "num_key_value_heads": 2, "pad_token_id": 30}
+
+
+def text(rows, step):
+    """Padded to a length that changes from step to step. Some rows have no label at all."""
+    length = 6 + 3 * step % 5
+    ids = torch.randint(50, (rows, length))
+    mask = torch.arange(length) < torch.randint(2, length + 1, (rows, 1))
+    labels = ids.masked_fill(~mask, -100)
+    labels[4:6] = -100
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def next_tokens(batch):
+    return (batch["labels"][:, 1:] != -100).sum()
+
+
+def tokens(batch):
+    return (batch["labels"] != -100).sum()
+
+
+def images(rows, _):
+    return torch.randn(rows, 3, 8, 8), torch.randint(5, (rows,))
+
+
+def llama(**options):
+    return LlamaForCausalLM(hf.LlamaConfig(**DECODER, tie_word_embeddings=True, **options))
+
+
+def self_checkpointing_llama():
+    model = llama()
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def gpt2():
+    sizes = {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 16, "bos_token_id": 0, "eos_token_id": 0}
+    return GPT2LMHeadModel(hf.GPT2Config(vocab_size=51, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **sizes))
+
+
+def bert():
+    return BertForMaskedLM(hf.BertConfig(vocab_size=50, max_position_embeddings=16, **SIZES, **NO_DROPOUT))
+
+
+def vit():
+    return ViTForImageClassification(
+        hf.ViTConfig(image_size=8, patch_size=4, num_labels=5, **SIZES, **NO_DROPOUT)
+    )
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 36, "num_layers": 3, "num_heads": 4}
+    return T5ForConditionalGeneration(
+        hf.T5Config(vocab_size=50, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    )
+
+
+def cnn():
+    return nn.Sequential(
+        nn.Conv2d(3, 6, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(6, 7, 3),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(63, 16),
+        nn.ReLU(),
+        nn.Linear(16, 5),
+    ).to(memory_format=torch.channels_last)
+
+
+def transformer_encoder():
+    layer = nn.TransformerEncoderLayer(24, 4, 16, dropout=0.0, batch_first=True)
+    return nn.Sequential(
+        nn.Flatten(2), nn.Linear(64, 24), nn.TransformerEncoder(layer, 4), nn.Flatten(), nn.Linear(72, 5)
+    )
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+LLAMA = Case("llama", llama, own_loss, text, next_tokens)
+REAL = [
+    LLAMA,
+    Case(
+        "qwen3", lambda: Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, head_dim=8)), own_loss, text, next_tokens
+    ),
+    Case("self_checkpointing_llama", self_checkpointing_llama, own_loss, text, next_tokens),
+    Case(
+        "gpt2",
+        gpt2,
+        own_loss,
+        text,
+        next_tokens,
+        {
+            "transformer.h.*.attn.c_attn": "colwise_gather_output",
+            "transformer.h.*.attn.c_proj": "rowwise_split_input",
+            "transformer.h.*.mlp.c_fc": "colwise",
+            "transformer.h.*.mlp.c_proj": "rowwise",
+            "lm_head": "colwise_gather_output",
+        },
+    ),
+    Case(
+        "bert",
+        bert,
+        own_loss,
+        text,
+        tokens,
+        {
+            **{
+                f"bert.encoder.layer.*.attention.self.{name}": "colwise" for name in ("query", "key", "value")
+            },
+            "bert.encoder.layer.*.attention.output.dense": "rowwise",
+            "bert.encoder.layer.*.intermediate.dense": "colwise",
+            "bert.encoder.layer.*.output.dense": "rowwise",
+            "bert.embeddings.word_embeddings": "embedding_rowwise",
+        },
+    ),
+    Case(
+        "vit",
+        vit,
+        lambda model, batch: model(batch[0], labels=batch[1]).loss,
+        images,
+        plan={"vit.layers.*.mlp.fc1": "colwise", "vit.layers.*.mlp.fc2": "rowwise"},
+    ),
+    Case(
+        "t5",
+        t5,
+        own_loss,
+        text,
+        tokens,
+        {"*.block.*.layer.*.DenseReluDense.wi": "colwise", "*.block.*.layer.*.DenseReluDense.wo": "rowwise"},
+    ),
+    Case("cnn", cnn, classify, images, plan={"6": "colwise", "8": "rowwise"}),
+    Case(
+        "transformer_encoder",
+        transformer_encoder,
+        classify,
+        images,
+        plan={"2.layers.*.linear1": "colwise", "2.layers.*.linear2": "rowwise"},
+    ),
+]
