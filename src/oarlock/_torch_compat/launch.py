@@ -13,7 +13,7 @@ def live_groups() -> dict[str, ProcessGroup]:
 
 
 def flight_records(backends: list[str], *, with_entries: bool) -> dict[str, dict[str, Any]]:
-    """The flight recorders' contents, by backend. Their only public way out is a file written on a timeout."""
+    """The flight recorders' contents, by backend. The only public way out is a file written on a timeout."""
     dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
     c10d = torch._C._distributed_c10d
     return {
@@ -24,7 +24,7 @@ def flight_records(backends: list[str], *, with_entries: bool) -> dict[str, dict
 
 
 def bind_near_gpu(index: int, mode: str) -> None:
-    """Does for this process what torchrun's `--numa-binding` does. The public part takes only a command line."""
+    """Does for this process what torchrun's `--numa-binding` does. Only its options are public."""
     from torch.numa import binding
 
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))

@@ -20,6 +20,7 @@ from oarlock.errors import ConfigError
 from oarlock.launch.job import Job, Limits, visible_device, with_thread_default
 from oarlock.launch.launcher import Launcher
 from oarlock.launch.output.logs import LogOptions
+from oarlock.launch.output.sink import Stream
 from oarlock.launch.rank.script import Script
 from oarlock.launch.store import listen_or_refuse
 
@@ -32,6 +33,7 @@ _COUNT_DEVICES = {
 
 def main(argv: list[str]) -> int:
     args = run_flags.parse(argv)
+    _fill_standard_streams()
     notes = _inapplicable(args)
     target = _target(args, notes)
     config, config_variables = config_flags.load(args)
@@ -57,13 +59,23 @@ def main(argv: list[str]) -> int:
         visible_device(job.env, nproc - 1)
     if args.local_ranks_filter and min(args.local_ranks_filter) >= nproc:
         notes.append(f"--local-ranks-filter names no rank of the {nproc} on this node, so none is shown")
-    filters = {"stdout": args.duplicate_stdout_filters, "stderr": args.duplicate_stderr_filters}
+    filters: dict[Stream, list[str]] = {
+        "stdout": args.duplicate_stdout_filters,
+        "stderr": args.duplicate_stderr_filters,
+    }
     logs = LogOptions(args.log_dir, args.redirects, args.tee, args.local_ranks_filter, filters)
     launcher = Launcher(job, logs, args.preload, args.signals_to_handle, _report_file(args.report), notes)
     if isinstance(nodes, OneHost):
         with listen_or_refuse(nodes.address, nodes.port, "--master-port") as listener:
             return launcher.run_on_one_host(listener, nodes.address)
     return launcher.run_as_node(nodes, config)
+
+
+def _fill_standard_streams() -> None:
+    """If one of them is closed, as under some daemons, the next file opened would pass for it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def _target(args: argparse.Namespace, notes: list[str]) -> Callable[[int], Script | list[str]]:

@@ -68,7 +68,7 @@ class _Flags:
         *,
         pet: bool = True,
     ) -> None:
-        """`names` is such as "-n --nproc-per-node N"; without the last word, a switch. `pet` marks torchrun's own."""
+        """`names` is such as "-n --nproc-per-node N", or "--switch". With `pet`, a variable can set it."""
         spellings = [name for name in names.split() if name.startswith("-")]
         dest = spellings[-1][2:].replace("-", "_")
         options: dict[str, Any] = {"type": read, "metavar": names.split()[-1]}

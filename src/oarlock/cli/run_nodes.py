@@ -1,4 +1,4 @@
-"""Works out from the flags, the config and Slurm's variables whether a job has several nodes, and where they meet."""
+"""Whether a job has several nodes, and where they meet: from the flags, the config or Slurm."""
 
 import argparse
 import os

@@ -7,8 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from oarlock.diagnosis.activity import Failure
 from oarlock.diagnosis.ending import fallout_in
-from oarlock.diagnosis.state import Fallout, Frame, RankState, States
+from oarlock.diagnosis.state import Call, Fallout, Frame, RankState, States
 from oarlock.diagnosis.waits import first_mismatch, odd_ones_out
 from oarlock.diagnosis.wording import Narrator, at, layout, numbered, signal_name, stack_text
 
@@ -51,17 +52,16 @@ class Blame(Narrator):
         if own := originators(self.states):
             return self._own_failure(own)
         fallen = {kind: self._fallen(kind) for kind in ("mismatch", "timeout", "peer_left")}
-        if report := self._refused_mismatch(fallen["mismatch"]) or self.recorded_mismatch():
-            return report
         if fallen["mismatch"]:
-            return self._aborted_mismatch(fallen["mismatch"])
+            return self._refused_mismatch(fallen["mismatch"]) or self._aborted_mismatch(fallen["mismatch"])
+        if report := self.recorded_mismatch():
+            return report
         if fallen["timeout"]:
             return self._group_timeout(fallen["timeout"])
         victims = fallen["peer_left"]
-        left = set(_named_by(victims)) or {
-            rank for rank, state in self.states.items() if state.ending or state.exit_code is not None
-        }
-        left -= {state.rank for state in victims}
+        sound = {rank for rank, state in self.states.items() if not state.failed}
+        ended = {rank for rank in sound if self.states[rank].ending or self.states[rank].exit_code == 0}
+        left = sound.intersection(_named_by(victims)) or ended
         return self.desertion(sorted(left)) if left else self._own_failure(victims)
 
     def desertion(self, ranks: list[int]) -> Report:
@@ -79,18 +79,15 @@ class Blame(Narrator):
         calls = first_mismatch(self.states)
         if not calls:
             return None
-        texts = {}
-        for rank, call in sorted(calls.items()):
-            state = self.states[rank]
-            is_latest = call == state.sighting.calls[-1] and (state.failed or state.held_by)
-            texts[rank] = call.text + (at(_stack(state)) if is_latest else "")
-        return self._mismatch(odd_ones_out(calls), texts)
+        return self._mismatch(odd_ones_out(_signatures(calls)), self._calls_made(calls))
 
     def deadlock(self, knot: set[int]) -> Report:
         cycle = self.graph.cycle(knot) or sorted(knot)
         # Ranks outside this one cycle that are waited for are as much to blame as those on it.
         culprits = set(knot)
-        while idle := culprits - {peer for rank in culprits for peer in self.graph.held[rank].missing}:
+        while idle := culprits - {
+            peer for rank in culprits for peer in self.graph.missing(self.graph.held[rank])
+        }:
             culprits -= idle
         ring = " -> ".join(f"rank {rank}" for rank in [*cycle[:8], cycle[0]])
         headline = f"deadlock: {self.who(culprits or cycle)} wait for each other"
@@ -98,13 +95,13 @@ class Blame(Narrator):
         entries = self.entries(self.waiting([*cycle, *sorted(knot - set(cycle))]))
         return Report("deadlock", sorted(culprits or cycle), layout(headline, entries))
 
-    def stall(self, seconds: float) -> Report:
+    def stall(self, seconds: float, label: str) -> Report:
         """For the waits that have lasted this long."""
         held = {rank: wait for rank, wait in self.graph.held.items() if wait.seconds >= seconds}
         awaited = {peer for wait in held.values() for peer in self.graph.missing(wait)}
-        culprits = self.graph.roots(awaited or held)
+        culprits = self.graph.roots(awaited or held) or sorted(held)
         longest = max(wait.seconds for wait in held.values())
-        return self._absence(culprits, f"{longest:.0f} s")
+        return self._absence(culprits, f"{longest:.0f} s", label)
 
     def overrun(self, seconds: float) -> Report:
         """For a job that has not finished in the time given to the whole of it."""
@@ -114,13 +111,23 @@ class Blame(Narrator):
         entries = self.entries(self.doing(culprits)) + self._bystanders(culprits)
         return Report("timeout", culprits, layout(headline, entries))
 
-    def _absence(self, culprits: list[int], duration: str) -> Report:
-        if culprits and all(rank in self.graph.held for rank in culprits):
-            headline = f"{self.who(culprits)} waited {duration} for each other"
+    def aftermath(self, reported: Iterable[int]) -> str:
+        """What the ranks raised while they were being ended, which no report has shown."""
+        texts = {}
+        for rank in sorted(self.states.keys() - set(reported)):
+            ending = self.states[rank].ending
+            if ending and ending.traceback and not ending.fallout:
+                is_ctrl_c = ending.summary == "KeyboardInterrupt"
+                texts[rank] = f"interrupted{at(ending.stack)}" if is_ctrl_c else ending.traceback
+        return layout("while the ranks were ending:", self.entries(texts, MAX_TRACEBACKS)) if texts else ""
+
+    def _absence(self, culprits: list[int], duration: str, label: str) -> Report:
+        if all(rank in self.graph.held or self.states[rank].failed for rank in culprits):
+            did = f"waited {duration}" + (" for each other" if len(culprits) > 1 else "")
         else:
-            headline = f"{self.who(culprits)} kept other ranks waiting for {duration}"
+            did = f"kept other ranks waiting for {duration}"
         entries = self.entries(self.doing(culprits)) + self._bystanders(culprits)
-        return Report("timeout", culprits, layout(headline, entries))
+        return Report("timeout", culprits, layout(f"{label}: {self.who(culprits)} {did}", entries))
 
     def _own_failure(self, own: list[RankState]) -> Report:
         kind = _kind(own[0])
@@ -143,43 +150,61 @@ class Blame(Narrator):
 
     def _refused_mismatch(self, victims: list[RankState]) -> Report | None:
         """The transport saw every rank's call, and refused them all."""
-        failures = [state.ending.failure for state in victims if state.ending and state.ending.failure]
+        failures = _failures(victims)
         if not failures:
             return None
-        failure = failures[0]
+        failure = max(failures, key=lambda failure: len(failure.calls))
         texts = {
-            rank: call + at(_stack(self.states[rank]) if self.states[rank].failed else [])
-            for rank, call in sorted(failure.calls.items())
+            rank: call + at(_stack(self.states[rank]))
+            for rank, call in failure.calls.items()
             if rank in self.states
         }
         return self._mismatch(sorted(failure.culprits), texts)
 
     def _aborted_mismatch(self, victims: list[RankState]) -> Report:
         """Gloo aborted ranks that were sent more than they expected, and their flight recorders with them."""
-        texts = {}
-        for rank, state in self.states.items():
-            if state in victims:
-                texts[rank] = "aborted by Gloo, for it was sent more data than it expected" + at(
-                    _stack(state)
-                )
-            elif state.sighting.calls:
-                texts[rank] = state.sighting.calls[-1].text + at(_stack(state))
         aborted = {state.rank for state in victims}
-        others = sorted(self.states.keys() - aborted)
-        return self._mismatch(others if 0 < len(others) <= len(aborted) else sorted(aborted), texts)
+        latest = {rank: s.sighting.calls[-1] for rank, s in self.states.items() if s.sighting.calls}
+        calls = {
+            rank: call
+            for rank, call in first_mismatch(self.states).items() or latest.items()
+            if rank not in aborted
+        }
+        signatures = _signatures(calls)
+        smallest = min(calls.values(), key=lambda call: call.elements, default=None)
+        guess = smallest.signature if smallest and len(set(signatures.values())) > 1 else "less"
+        texts = {s.rank: f"aborted by Gloo, being sent more than it expected{at(_stack(s))}" for s in victims}
+        return self._mismatch(
+            odd_ones_out(signatures | dict.fromkeys(aborted, guess)), texts | self._calls_made(calls)
+        )
+
+    def _calls_made(self, calls: dict[int, Call]) -> dict[int, str]:
+        texts = {}
+        for rank, call in calls.items():
+            state = self.states[rank]
+            is_latest = call == state.sighting.calls[-1] and (state.failed or state.held_by)
+            texts[rank] = call.text + (at(_stack(state)) if is_latest else "")
+        return texts
 
     def _mismatch(self, culprits: list[int], texts: dict[int, str]) -> Report:
-        headline = f"mismatch: {self.who(culprits)} called a collective differently from the others"
-        ordered = dict(sorted(texts.items(), key=lambda item: item[0] not in culprits))
-        return Report("mismatch", culprits, layout(headline, self.entries(ordered)))
+        did = (
+            "made calls that do not match"
+            if texts.keys() <= set(culprits)
+            else "called a collective differently from the others"
+        )
+        ordered = dict(sorted(texts.items(), key=lambda item: (item[0] not in culprits, item[0])))
+        return Report(
+            "mismatch", culprits, layout(f"mismatch: {self.who(culprits)} {did}", self.entries(ordered))
+        )
 
     def _group_timeout(self, victims: list[RankState]) -> Report:
         fallen = {rank for rank, state in self.states.items() if state.failed}
         awaited = set(_named_by(victims)) - fallen
         if not awaited:
             awaited = {peer for state in victims for peer in self._behind(state)} - fallen
-        culprits = self.graph.roots(awaited or self.states.keys() - fallen) or sorted(fallen)
-        return self._absence(culprits, "the group's whole timeout")
+        roots = self.graph.roots(awaited or self.states.keys() - fallen)
+        culprits = sorted(set(roots) - fallen or awaited or fallen)
+        return self._absence(culprits, "the group's whole timeout", "timeout")
 
     def _behind(self, victim: RankState) -> list[int]:
         """The ranks that have not reached the last collective in the victim's flight recorder."""
@@ -211,18 +236,23 @@ class Blame(Narrator):
         return [state for _, state in sorted(self.states.items()) if fallout_of(state) == kind]
 
 
+def _failures(victims: list[RankState]) -> list[Failure]:
+    return [state.ending.failure for state in victims if state.ending and state.ending.failure]
+
+
 def _named_by(victims: list[RankState]) -> list[int]:
-    failures = [state.ending.failure for state in victims if state.ending and state.ending.failure]
-    return [rank for failure in failures for rank in failure.culprits]
+    return [rank for failure in _failures(victims) for rank in failure.culprits]
+
+
+def _signatures(calls: dict[int, Call]) -> dict[int, str]:
+    return {rank: call.signature for rank, call in calls.items()}
 
 
 def _gave_up(state: RankState) -> str:
     failure = state.ending.failure if state.ending else None
-    if failure and state.rank in failure.calls:
-        what = f" for {numbered('rank', failure.culprits)} in {failure.calls[state.rank]}"
-    else:
-        what = ""
-    return f"was waiting{what}{at(_stack(state))}"
+    whom = f" for {numbered('rank', failure.culprits)}" if failure and failure.culprits else ""
+    call = f" in {failure.calls[state.rank]}" if failure and state.rank in failure.calls else ""
+    return f"gave up waiting{whom}{call}{at(_stack(state))}"
 
 
 def _them(ranks: list[int]) -> str:

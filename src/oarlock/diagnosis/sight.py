@@ -13,6 +13,7 @@ from oarlock.diagnosis import activity
 from oarlock.diagnosis.activity import Wait
 from oarlock.diagnosis.stacks import live_stack
 from oarlock.diagnosis.state import Sighting
+from oarlock.diagnosis.waits import GLOO
 
 # Where a thread stands while C++ makes it wait for a collective: DDP's reducer, or a future.
 _PARKING = ("/torch/autograd/graph.py", "/torch/futures/__init__.py", "/torch/nn/parallel/distributed.py")
@@ -67,7 +68,10 @@ class Sight:
             thread.ident for thread in threading.enumerate() if thread.name.startswith(activity.THREAD_PREFIX)
         }
         blocked = bool(held) and all(
-            thread in named or thread in ours or _is_passive(frame) or (thread in held and _is_parked(frame))
+            thread in named
+            or thread in ours
+            or _is_passive(frame)
+            or (thread in held and _is_parked(frame, waits))
             for thread, frame in frames.items()
         )
         shown = next((thread for thread in held if thread not in ours), self._main)
@@ -80,7 +84,9 @@ class Sight:
         return before == self._cpu_time
 
 
-def _is_parked(frame: FrameType) -> bool:
+def _is_parked(frame: FrameType, waits: list[Wait]) -> bool:
+    if frame.f_code.co_filename.endswith("/torch/distributed/distributed_c10d.py"):
+        return _is_at_wait(frame) and all(wait.group.startswith(GLOO) for wait in waits)
     # With an accelerator, autograd's own threads may be working while this one sleeps.
     cuda = sys.modules.get("torch.cuda")
     return frame.f_code.co_filename.endswith(_PARKING) and not (cuda and cuda.is_initialized())
@@ -88,8 +94,11 @@ def _is_parked(frame: FrameType) -> bool:
 
 def _may_be_waiting(frame: FrameType) -> bool:
     """Whether an idle thread at this frame is likely to be waiting for an operation in the background."""
-    file = frame.f_code.co_filename
-    return "/torch/" in file or ".wait()" in linecache.getline(file, frame.f_lineno or 0)
+    return "/torch/" in frame.f_code.co_filename or _is_at_wait(frame)
+
+
+def _is_at_wait(frame: FrameType) -> bool:
+    return ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
 def _is_passive(frame: FrameType) -> bool:

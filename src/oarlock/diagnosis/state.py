@@ -28,6 +28,7 @@ class Call(Struct, frozen=True):
     text: str
     signature: str
     """The part of the call on which all members have to agree."""
+    elements: int
 
 
 class Ending(Struct, omit_defaults=True):

@@ -8,10 +8,13 @@ from oarlock.diagnosis.state import Call, States
 
 JOINING = "init_process_group()"
 """The `call` of a rank that waits for the others to join the job."""
+GLOO = "gloo:"
+"""Starts the `group` of what was read from Gloo's flight recorder, or from a stack inside Gloo."""
+_NEED_EVERYONE = ("all_reduce(", "all_gather(", "barrier(", "reduce_scatter(")
 
 
 class WaitGraph:
-    """The waits of one look at all ranks. Where a wait only knows who may be absent, the others' tell who is."""
+    """The waits of one look at all ranks. Where one knows only who may be absent, the others tell who is."""
 
     def __init__(self, states: States) -> None:
         self.states = states
@@ -57,8 +60,10 @@ class WaitGraph:
         }
 
         def is_hopeless(wait: Wait) -> bool:
-            absent = [rank in stuck for rank in wait.missing]
-            return wait.exact and bool(absent) and (all(absent) if wait.any_of else any(absent))
+            # The flight recorder shows who has not called a collective yet.
+            is_sure = wait.exact or (wait.group.startswith(GLOO) and wait.call.startswith(_NEED_EVERYONE))
+            absent = [rank in stuck for rank in self.missing(wait)]
+            return is_sure and bool(absent) and (all(absent) if wait.any_of else any(absent))
 
         while free := {rank for rank in stuck if not all(map(is_hopeless, self.states[rank].sighting.waits))}:
             stuck -= free
@@ -102,7 +107,8 @@ def first_mismatch(states: States) -> dict[int, Call]:
     return {}
 
 
-def odd_ones_out(calls: dict[int, Call]) -> list[int]:
-    """Those who differ from the majority; in a tie, from the lowest rank."""
-    usual, _ = Counter(calls[rank].signature for rank in sorted(calls)).most_common(1)[0]
-    return sorted(rank for rank, call in calls.items() if call.signature != usual)
+def odd_ones_out(signatures: dict[int, str]) -> list[int]:
+    """The ranks outside the largest camp; all of them, if no camp is the largest."""
+    (usual, most), *others = Counter(signatures.values()).most_common()
+    is_tie = not others or others[0][1] == most
+    return sorted(rank for rank, signature in signatures.items() if is_tie or signature != usual)

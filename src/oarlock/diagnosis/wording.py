@@ -17,7 +17,7 @@ MAX_STACK = 12
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Such as "rank 1" or "ranks 0, 2-7"."""
     ordered = sorted(set(numbers))
-    spans = []
+    spans: list[str] = []
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         spans += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)

@@ -102,6 +102,6 @@ def visible_device(env: dict[str, str], local_rank: int) -> str:
     if local_rank >= len(devices):
         raise ConfigError(
             f"--virtual-local-rank needs a device for local rank {local_rank}, "
-            f"but CUDA_VISIBLE_DEVICES={env['CUDA_VISIBLE_DEVICES']!r} lists {len(devices)}; start fewer ranks"
+            f"but CUDA_VISIBLE_DEVICES={env['CUDA_VISIBLE_DEVICES']!r} has fewer; start fewer ranks"
         )
     return devices[local_rank].strip()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import time
@@ -53,7 +54,7 @@ class Launcher:
                 outcome = supervise(
                     server, self._job_now(), console, self._interrupts, (listener, address), restarts
                 )
-                console.end_attempt(outcome.states)
+                console.end_attempt(outcome.states, outcome.report)
                 if not outcome.report or self._interrupts.first or restarts == self._job.max_restarts:
                     return outcome.report
                 restarts += 1
@@ -85,6 +86,7 @@ class Launcher:
                 console.notice(note)
             self._remove_old_report()
             with closing(self._start_server()) as server:
+                _allow_many_files()
                 report = attempts(server, console)
             if report:
                 self._write_report(report, console)
@@ -110,9 +112,9 @@ class Launcher:
 
     def _remove_old_report(self) -> None:
         """A report left by an earlier run would pass for this one's."""
-        with suppress(OSError, ValueError, TypeError):
-            if self._report_file and self._report_file.is_file():
-                if {"kind", "culprits", "message"} == set(json.loads(self._report_file.read_bytes())):
+        if self._report_file and self._report_file.is_file():
+            with suppress(OSError, ValueError, TypeError):
+                if set(json.loads(self._report_file.read_bytes())) == {"kind", "culprits", "message"}:
                     self._report_file.unlink()
 
     def _write_report(self, report: Report, console: Console) -> None:
@@ -128,3 +130,10 @@ class Launcher:
                 path.write_text(text)
             except OSError as error:
                 console.notice(f"cannot write the report to {path}: {error.strerror}")
+
+
+def _allow_many_files() -> None:
+    """A rank takes five descriptors here. The fork server has started, so the ranks keep the user's limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

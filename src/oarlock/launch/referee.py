@@ -138,12 +138,10 @@ class Referee:
             return blame.overrun(self._limits.total)
         longest = max((wait.seconds for wait in blame.graph.held.values()), default=-1.0)
         if longest >= self._limits.wait:
-            report = blame.stall(self._limits.wait)
-            report.message = f"timeout: {report.message}"
-            return report
+            return blame.stall(self._limits.wait, "timeout")
         if longest >= self._limits.stall_after and not self._is_told(blame.graph):
             self._stalls_told = {(rank, identity(wait)) for rank, wait in blame.graph.held.items()}
-            self._announce(Notice(f"stall, still waiting: {blame.stall(self._limits.stall_after).message}"))
+            self._announce(Notice(blame.stall(self._limits.stall_after, "stall, still waiting").message))
         return None
 
     def _is_told(self, graph: WaitGraph) -> bool:

@@ -63,7 +63,7 @@ class Supervisor:
         self._look_then(lambda: self._tell(Update(list(self.states.values()), look)))
 
     def interrupt(self, number: int, *, spare_ending: bool = False) -> None:
-        """Asks the ranks to end. With `spare_ending`, those already in their exit hooks are left to finish."""
+        """Asks the ranks to end. With `spare_ending`, those in their exit hooks are left to finish."""
         self._is_stopping = True
         for worker in self.workers:
             worker.interrupt(number, spare_if_ending=spare_ending)

@@ -101,7 +101,7 @@ class Worker:
         self._dump_start = None
 
     def interrupt(self, number: int, *, spare_if_ending: bool) -> None:
-        """A script gets to end its own children, such as loader workers. A shell would not pass the signal on."""
+        """A script gets to end its own loader workers. A shell, though, would not pass the signal on."""
         self._channel.read()
         if self._is_program or number == signal.SIGINT:
             self.process.signal_group(number)

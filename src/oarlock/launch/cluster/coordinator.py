@@ -38,7 +38,7 @@ def silence(rendezvous: Rendezvous) -> str:
 
 
 class Coordinator:
-    """`open_store` gives the address and port of an empty store for the ranks; no address means the endpoint's."""
+    """`open_store` gives the address and port of an empty store for the ranks. None means the endpoint."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Coordinator:
 
     def _admit(self, member: Member) -> None:
         if self._last_word:
-            # After a job that ran, the newcomer is of the next one, and will find that when this store closes.
+            # After a job that ran, the newcomer is of the next one, and dials again when this store closes.
             if not self._has_started:
                 self._send(member.name, self._last_word)
         elif objection := self._roster.objection(member.join):
@@ -143,14 +143,15 @@ class Coordinator:
             self._send(member.name, Start(placement, peer, joins[0].host, joins[0].nproc))
 
     def _try_growing(self) -> None:
-        if self._referee and len(team := self._roster.team()) > len(self._team):
-            # Ranks that have finished would start over.
-            if not any(
-                state.ending or state.exit_code is not None for state in self._referee.states.values()
-            ):
-                self._end_attempt(
-                    Over(sequel=f"restart with {len(team)} nodes, as more have joined", is_orderly=True)
-                )
+        # Ranks that have finished would start over.
+        if not self._referee or any(
+            s.ending or s.exit_code is not None for s in self._referee.states.values()
+        ):
+            return
+        if (count := len(self._roster.team())) > len(self._team):
+            self._end_attempt(
+                Over(sequel=f"restart with {count} nodes, as more have joined", is_orderly=True)
+            )
 
     def _announce(self, ruling: Ruling) -> None:
         if not isinstance(ruling, Verdict):

@@ -94,7 +94,7 @@ class Node:
             limits = job.limits
             grace = limits.grace_after_signal if over.is_orderly else limits.grace_after_failure
             wind_down(supervisor, self._interrupts, grace, limits.grace_after_signal)
-        console.end_attempt(supervisor.states)
+        console.end_attempt(supervisor.states, over.report)
         self._store.close()
         return over
 

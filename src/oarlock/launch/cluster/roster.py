@@ -38,7 +38,7 @@ class Roster:
                 return f"the nodes disagree on {key}: {', and '.join(values)}; give them all the same"
         if join.node_rank is not None and (holder := self._by_node_rank.get(join.node_rank)):
             return (
-                f"two launchers claim --node-rank {join.node_rank}, on {holder.join.host} and on {join.host}; "
+                f"two launchers claim --node-rank {join.node_rank}, on {holder.join.host} and {join.host}; "
                 f"give each its own, from 0 to {self._rendezvous.max_nodes - 1}"
             )
         return None

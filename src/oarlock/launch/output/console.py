@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from string import Template
 
+from oarlock.diagnosis.blame import Blame, Report
 from oarlock.diagnosis.state import States
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
@@ -40,9 +41,11 @@ class Console(Sink):
         self._first_rank, self._world_size = first_rank, world_size
         self._logs.begin_attempt(self._job.nproc)
 
-    def end_attempt(self, states: States) -> None:
+    def end_attempt(self, states: States, report: Report | None) -> None:
         for rank, state in states.items():
             self._log(self._logs.record, rank - self._first_rank, state)
+        if aftermath := Blame(states, show_hosts=False).aftermath(report.culprits if report else ()):
+            self.notice(aftermath)
 
     def environment(self, local_rank: int) -> dict[str, str]:
         return {"TORCHELASTIC_ERROR_FILE": str(self._logs.error_file(local_rank))}

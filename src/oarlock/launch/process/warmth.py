@@ -15,6 +15,8 @@ from types import ModuleType
 from oarlock.launch.process import system
 from oarlock.launch.process.variables import import_time_changes
 
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
 
 class Warmth:
     def __init__(self) -> None:
@@ -32,9 +34,15 @@ class Warmth:
         atexit.register(self._prepare_exit)
         # A collection writes to every object, and a page that a child writes to is no longer shared.
         gc.disable()
+        # Otherwise, asking whether CUDA is available starts the driver, which no fork survives.
+        os.environ.setdefault(_ASK_NVML, "1")
         self._import(preload)
         if user_modules:
             self._import_for_user(user_modules, user_path)
+        if _ASK_NVML not in self._env:
+            del os.environ[_ASK_NVML]
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            self._give_up("a preloaded module initialises CUDA")
         gc.freeze()
         gc.enable()
         self.added_variables = {name: value for name, value in os.environ.items() if name not in self._env}
@@ -53,6 +61,7 @@ class Warmth:
         """Makes a new child its own process."""
         self._child = os.getpid()
         system.skip_inherited_destructors()
+        _reopen_streams()
         if torch := sys.modules.get("torch"):
             torch.default_generator.seed()
         if numpy_random := sys.modules.get("numpy.random"):
@@ -77,19 +86,13 @@ class Warmth:
         )
         self._user_files = {file: _modified(file) for file in files if file}
         torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            danger = "initialises CUDA"
-        elif threading.active_count() > 1 or (
-            torch and torch.get_num_threads() > 1 and _native_threads() > threads
-        ):
-            danger = "starts threads"
-        else:
-            return
+        may_have_pool = torch and torch.get_num_threads() > 1 and _native_threads() > threads
+        if may_have_pool or threading.active_count() > 1:
+            self._give_up(f"--preload {','.join(names)} starts threads")
+
+    def _give_up(self, why: str) -> None:
         self._is_unsafe = True
-        print(
-            f"oarlock: --preload {','.join(names)} {danger}, so ranks start afresh, not by fork",
-            file=sys.stderr,
-        )
+        print(f"oarlock: {why}, so the ranks start in fresh interpreters", file=sys.stderr)
 
     def _is_shadowed_from(self, folder: str) -> bool:
         """Whether the folder has a module of its own under a name that is already imported."""
@@ -118,11 +121,23 @@ class Warmth:
         for name, module in list(sys.modules.items()):
             if self._modules.get(name) is not module:
                 if type(module) is ModuleType:
-                    # Python empties the modules that outlive their removal, so let each live as long as its globals.
+                    # Python empties the modules that stay alive, so let each live as long as its globals.
                     vars(module)["__oarlock_module__"] = module
             elif name.partition(".")[0] not in sys.stdlib_module_names:
                 del sys.modules[name]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._modules))
+
+
+def _reopen_streams() -> None:
+    """The server's stream objects remember the files that they were made for, and whether those can seek."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        old = getattr(sys, name)
+        binary = open(fd, "wb" if fd else "rb", buffering=0 if fd else -1, closefd=False)  # noqa: SIM115
+        getattr(binary, "raw", binary).name = f"<{name}>"
+        new = io.TextIOWrapper(binary, old.encoding, old.errors, newline="\n", write_through=True)
+        vars(new)["mode"] = "w" if fd else "r"
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
 
 
 def _modified(file: str) -> int | None:

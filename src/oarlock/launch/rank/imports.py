@@ -54,7 +54,7 @@ class _AfterTorch:
 def restart_if_variables_change() -> None:
     """The net under `fresh.sets_import_time_variables`, for what reading the source cannot show.
 
-    If a fork reaches its first `import torch` with such a variable changed, it starts over in a new interpreter.
+    A fork that reaches its first `import torch` with such a variable changed starts over, fresh.
     """
     if "torch" not in sys.modules or not child.is_forked():
         return

@@ -1,7 +1,7 @@
 """What a rank waits for where our transport is not in the path: in Gloo, in NCCL, or to join the job.
 
-It is read from PyTorch's flight recorder and from the stack. Neither says who has already arrived,
-so these waits are never exact.
+It is read from PyTorch's flight recorder and from the stack. Neither says who has already arrived:
+that takes the other ranks' waits.
 """
 
 import math
@@ -20,9 +20,10 @@ from oarlock._torch_compat.launch import flight_records, live_groups
 from oarlock.backend import transport_of
 from oarlock.diagnosis.activity import Wait
 from oarlock.diagnosis.state import Call
-from oarlock.diagnosis.waits import JOINING
+from oarlock.diagnosis.waits import GLOO, JOINING
 
 RECENT_CALLS = 16
+STILL_AFTER = 0.7
 _C10D = dist.distributed_c10d.__file__
 # All members pass tensors of one size to these. To the others they need not.
 _SAME_SIZE = ("all_reduce", "broadcast", "all_gather", "reduce")
@@ -30,6 +31,26 @@ _DTYPES = {
     "Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32",
     "Short": "int16", "Char": "int8", "Byte": "uint8",
 }  # fmt: skip
+
+
+class _Stillness:
+    """Tells successive receives, which look alike, from one that does not move."""
+
+    def __init__(self, thread: int) -> None:
+        self._thread = thread
+        self._activity, self._since = 0, 0.0
+
+    def look(self) -> tuple[int, bool]:
+        """A number that changes when the thread runs or the process writes; and whether it has long not."""
+        try:
+            with open("/proc/self/io") as counters:
+                written = int(counters.read().split("wchar:")[1].split()[0])
+            activity = written + time.clock_gettime_ns(time.pthread_getcpuclockid(self._thread))
+        except OSError:
+            return 0, False
+        if activity != self._activity:
+            self._activity, self._since = activity, time.monotonic()
+        return activity, written > 0 and time.monotonic() - self._since > STILL_AFTER
 
 
 class NativeProbe:
@@ -40,11 +61,13 @@ class NativeProbe:
         self._gloo_groups: set[str] = set()
         self._counters: object = None
         self._pending: list[Wait] | None = None
+        self._stillness = _Stillness(self._main or 0)
+        self._is_one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
         self.is_renumbered = False
         """The script made a world of its own, whose ranks are not the launcher's."""
 
     def waits(self, *, at_once: bool) -> list[Wait]:
-        """Reading the recorder's entries is slow, so unless asked to, this waits until its counters stand still."""
+        """Reading the recorder's entries is slow, so as a rule this waits until its counters stand still."""
         self._note_groups()
         frame = sys._current_frames().get(self._main or 0)
         if frame and (wait := self._wait_on_stack(frame)):
@@ -63,8 +86,12 @@ class NativeProbe:
         return self._pending or []
 
     def calls(self) -> list[Call]:
+        """The latest calls, and the last of each group."""
         self._note_groups()
-        return [call for call, _ in self._entries()[-RECENT_CALLS:]]
+        calls = [call for call, _ in self._entries()]
+        last_of_group = {call.group: call for call in calls}
+        older = [call for call in calls[:-RECENT_CALLS] if call is last_of_group[call.group]]
+        return older + calls[-RECENT_CALLS:]
 
     def _note_groups(self) -> None:
         try:
@@ -107,7 +134,7 @@ class NativeProbe:
         return found
 
     def _members_by_name(self, record: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-        # A short script may destroy its only group before anyone looks. The recorder keeps the last one's ranks.
+        # A short script may destroy its only group before anyone looks, but the recorder keeps its ranks.
         ranks = [config["ranks"] for config in record.get("pg_config", {}).values()]
         is_whole_world = ranks == [str(list(self._world))] and list(record.get("pg_status", ())) == ["0"]
         return {"0": self._world} if is_whole_world and not self._members else self._members
@@ -125,13 +152,13 @@ class NativeProbe:
             arguments = frame.f_locals
             if name == "init_process_group" and arguments.get("world_size") in (-1, len(self._world)):
                 return self._wait("job", self._world, JOINING, thread=self._main, sequence=0)
-            if name in ("recv", "send") and frame is innermost and self._gloo_groups:
-                return self._transfer(name, arguments, frame)
+            if name in ("recv", "send") and frame is innermost:
+                return self._transfer(name, arguments)
         return None
 
-    def _transfer(self, name: str, arguments: dict[str, Any], frame: FrameType) -> Wait | None:
+    def _transfer(self, name: str, arguments: dict[str, Any]) -> Wait | None:
         group = arguments.get("group") or dist.group.WORLD
-        if group is None or group.group_name not in self._gloo_groups:
+        if group is None or group.group_name not in self._members or transport_of(group) == "shm":
             return None
         members = self._members[group.group_name]
         side, preposition = ("src", "from") if name == "recv" else ("dst", "to")
@@ -141,16 +168,12 @@ class NativeProbe:
         tensor = arguments["tensor"]
         whom = "any rank" if peer is None else f"rank {peer}"
         call = f"{name}({tensor.numel()} x {str(tensor.dtype).removeprefix('torch.')}, {preposition} {whom})"
-        wait = self._wait(group.group_name, members, call, thread=self._main, sequence=None)
-        # Successive receives look alike. The thread's CPU time tells them apart.
-        progress = (
-            time.clock_gettime_ns(time.pthread_getcpuclockid(self._main or 0))
-            if sys.platform == "linux"
-            else id(frame)
-        )
-        return replace(
-            wait, missing=wait.missing if peer is None else (peer,), any_of=peer is None, progress=progress
-        )
+        wait = self._wait(GLOO + group.group_name, members, call, thread=self._main, sequence=None)
+        progress, is_still = self._stillness.look()
+        missing = wait.missing if peer is None else (peer,)
+        # On loopback a message that is under way keeps its sender writing. A network may just be slow.
+        exact = is_still and self._is_one_host and tensor.is_cpu
+        return replace(wait, missing=missing, any_of=peer is None, progress=progress, exact=exact)
 
     def _wait(
         self, group: str, members: tuple[int, ...], call: str, *, thread: int | None, sequence: int | None
@@ -166,6 +189,6 @@ def _as_call(group: str, members: tuple[int, ...], entry: dict[str, Any]) -> Cal
         for size, dtype in list(zip(entry["input_sizes"], entry["input_dtypes"], strict=False))[:4]
     )
     text = f"{operation}({tensors})"
-    return Call(
-        group, members, entry["collective_seq_id"], text, text if operation in _SAME_SIZE else operation
-    )
+    signature = text if operation in _SAME_SIZE else operation
+    elements = sum(map(math.prod, entry["input_sizes"]))
+    return Call(group, members, entry["collective_seq_id"], text, signature, elements)

@@ -39,11 +39,14 @@ class Script:
     def __call__(self) -> None:
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
+        if "__mp_main__" in sys.modules:
+            # multiprocessing made this alias when it was preloaded. Its workers' pickles name it.
+            sys.modules["__mp_main__"] = main
         sys.argv = ["-m" if self.is_module else self.name, *self.args]
         sys.orig_argv = [sys.executable, "-u", *self.command]
         if self.is_module or self._is_archive:
             restart_if_variables_change()
-            # The interpreter's own way to run `-m`. `run_module` would take `__main__` away before the exit hooks.
+            # The interpreter's own way. `run_module` would take `__main__` away before the exit hooks.
             vars(runpy)["_run_module_as_main"](self.name if self.is_module else "__main__", self.is_module)
             return
         file = os.path.join(os.getcwd(), self.name)

@@ -88,7 +88,10 @@ class Watcher:
         if not (look or lasting or self._told):
             return
         sighting = self._sight.sighting(waits) if look or lasting else Sighting()
-        news: Hashable = (sighting.blocked, *((identity(wait), wait.missing) for wait in sighting.waits))
+        news: Hashable = (
+            sighting.blocked,
+            *((identity(wait), wait.missing, wait.exact) for wait in sighting.waits),
+        )
         if not sighting.waits:
             news = ()
         if look or news != self._told:
