@@ -1,13 +1,12 @@
 import os
 
-import psutil
 import pytest
 import torch
 
 import oarlock
-from oarlock.config.cores import usable_cores
+from oarlock.config.cores import physical_cores, usable_cores
 
-CORES = min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count())
+CORES = min(usable_cores(), physical_cores())
 
 
 def threads(world):

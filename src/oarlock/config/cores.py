@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 
@@ -9,6 +10,14 @@ def usable_cores() -> int:
     """The processors in this process's affinity mask, capped by its cgroup's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, cgroup_cores() or cores)
+
+
+@cache
+def physical_cores() -> int:
+    """The machine's cores, not counting their extra hardware threads."""
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
 
 
 def cgroup_cores(root: Path = Path("/")) -> int | None:

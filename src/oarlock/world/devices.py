@@ -2,12 +2,11 @@
 
 import os
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from oarlock.config import Runtime
-from oarlock.config.cores import usable_cores
+from oarlock.config.cores import physical_cores, usable_cores
 from oarlock.config.devices import (
     BACKEND_OF_DEVICE,
     choose_backend,
@@ -53,7 +52,7 @@ def occupy(device: torch.device, runtime: Runtime) -> None:
 
 
 def _share_cores(runtime: Runtime) -> None:
-    usable, physical = usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    usable, physical = usable_cores(), physical_cores()
     if os.environ.get("OARLOCK_DEFAULT_THREADS") and os.environ.get("OMP_NUM_THREADS") == "1":
         defaults = {1}  # The launcher's choice, not the user's.
     elif "OMP_NUM_THREADS" in os.environ or runtime.world_size == 1:
@@ -62,4 +61,6 @@ def _share_cores(runtime: Runtime) -> None:
         defaults = {usable, physical, os.cpu_count() or 1}
     # Any other count comes from the script's own call of set_num_threads.
     if "MKL_NUM_THREADS" not in os.environ and torch.get_num_threads() in defaults:
-        torch.set_num_threads(threads_per_rank(runtime, usable, physical))
+        share = threads_per_rank(runtime, usable, physical)
+        if share != torch.get_num_threads():
+            torch.set_num_threads(share)

@@ -39,7 +39,6 @@ class World:
         self.device = device
         self.backend = backend
         self.transport = transport_of(dist.group.WORLD) if backend == "gloo" else backend
-        self.mesh: DeviceMesh = meshes.whole
         self._meshes = meshes
         self._group = dist.group.WORLD
         self._owns_group = owns_group
@@ -48,6 +47,11 @@ class World:
         if _active is not None:
             _active.close()  # Its group is gone, but it may have work to finish.
         _active = self
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """The ranks along the axes "data", "pipeline" and "tensor"."""
+        return self._meshes.whole
 
     @property
     def shard_mesh(self) -> DeviceMesh:

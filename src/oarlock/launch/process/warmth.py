@@ -8,6 +8,7 @@ import io
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import ModuleType
@@ -16,6 +17,18 @@ from oarlock.launch.process import system
 from oarlock.launch.process.variables import import_time_changes
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+_skips_teardown = False
+
+
+def skip_teardown() -> None:
+    """Has this fork exit with 0 right after its exit hooks, leaving its objects as `multiprocessing` does.
+
+    Taking the interpreter apart writes to thousands of shared pages, which takes longer than a short job.
+    """
+    global _skips_teardown
+    _skips_teardown = True
 
 
 class Warmth:
@@ -37,6 +50,9 @@ class Warmth:
         # Otherwise, asking whether CUDA is available starts the driver, which no fork survives.
         os.environ.setdefault(_ASK_NVML, "1")
         self._import(preload)
+        # Else every child would unregister PyTorch's Python operators at exit, which takes a tenth of a second.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         if user_modules:
             self._import_for_user(user_modules, user_path)
         if _ASK_NVML not in self._env:
@@ -118,6 +134,12 @@ class Warmth:
             if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
                 with suppress(Exception):
                     thing.flush()
+        if _skips_teardown:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):
+                    stream.flush()
+            ctypes.CDLL(None).fflush(None)
+            os._exit(0)
         for name, module in list(sys.modules.items()):
             if self._modules.get(name) is not module:
                 if type(module) is ModuleType:

@@ -83,6 +83,7 @@ def run_on_ranks(
     _check(fn, nproc, start_method)
     nproc = int(nproc)
     limits, env = Limits(total=_seconds(timeout)), _environment(config, nproc)
+    path = [folder for folder in sys.path if isinstance(folder, str)]
     with ExitStack() as stack:
         call, *replies = (stack.enter_context(_buffered_file()) for _ in range(nproc + 1))
         target: Callable[..., None]
@@ -94,14 +95,14 @@ def run_on_ranks(
             server = stack.enter_context(forked_server(env))
         else:
             known = _send(call, fn, args)
-            target = partial(rank.run_sent, list(sys.path), list(sys.argv))
+            target = partial(rank.run_sent, path, list(sys.argv))
             env = with_thread_default(env, nproc=2)  # Also for one rank, so that all sizes share a server.
             server = stack.enter_context(warm_server(env))
         job = Job(
             target=lambda _: target,
             nproc=nproc,
             env=env,
-            path_first=[folder for folder in sys.path if isinstance(folder, str)],
+            path_first=path,
             fresh=start_method == "spawn",
             title=["oarlock.spawn", getattr(fn, "__qualname__", type(fn).__name__)],
             limits=limits,

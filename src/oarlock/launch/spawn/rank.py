@@ -1,6 +1,5 @@
 """A rank's side of `oarlock.spawn`."""
 
-import importlib
 import mmap
 import os
 import sys
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from oarlock.errors import ConfigError
+from oarlock.launch.process.warmth import skip_teardown
 from oarlock.launch.spawn.exceptions import capture
 from oarlock.launch.spawn.pickling import ReplyPickler, receive_call
 
@@ -48,8 +48,12 @@ def run_sent(path: list[str], argv: list[str], call_fd: int, reply_fd: int) -> N
         return fn, args, known
 
     sys.path[:], sys.argv[:] = path, argv
-    importlib.invalidate_caches()
+    for folder in path:
+        # The server remembers that a folder did not exist, and it may by now.
+        if sys.path_importer_cache.get(folder, True) is None:
+            del sys.path_importer_cache[folder]
     _run(receive, reply_fd)
+    skip_teardown()
 
 
 def _run(get_call: Callable[[], Call], reply_fd: int) -> None:

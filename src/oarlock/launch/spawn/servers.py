@@ -1,7 +1,6 @@
 """The fork servers that `spawn` keeps warm between calls."""
 
 import atexit
-import importlib
 import os
 import sys
 import threading
@@ -16,7 +15,6 @@ from oarlock.launch.process.variables import is_read_at_import
 from oarlock.launch.store import start_helper
 
 PRELOAD_VARIABLE = "OARLOCK_PRELOAD"
-_RANK_MODULES = ("oarlock.world", "oarlock.launch.spawn.rank")
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "MALLOC_", "LC_", "LANG", "TZ", PRELOAD_VARIABLE)
 # PyTorch sets this in the caller when it first makes an optimizer, which is no reason for a new server.
 _SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"
@@ -68,7 +66,7 @@ def _new_server(env: dict[str, str]) -> ForkServer:
     # The code of a test refers to pytest, whose import would take longer than the rest of a call.
     testing = ("oarlock.pytest_plugin.rank",) if "pytest" in sys.modules else ()
     return ForkServer(
-        (*PRELOAD, *_RANK_MODULES, *testing),
+        (*PRELOAD, *testing, "oarlock.launch.spawn.preload"),
         env,
         user_modules=env.get(PRELOAD_VARIABLE, "").replace(",", " ").split(),
         user_path=os.getcwd(),
@@ -88,13 +86,13 @@ def forked_server(env: dict[str, str]) -> Iterator[ForkServer]:
     """A copy of the caller as it is now, for one call."""
     import torch
 
+    import oarlock.world  # noqa: F401  (once here, not once in each rank)
+
     if torch.distributed.is_initialized() or torch.cuda.is_initialized():
         raise ConfigError(
             'start_method="fork" cannot copy a process that has a process group or has used CUDA; '
             "leave start_method out"
         )
-    for name in _RANK_MODULES:
-        importlib.import_module(name)
     with closing(ForkServer(env=env, fork=True)) as server:
         yield server
 

@@ -1,0 +1,63 @@
+"""One script under everything that can start it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import json, os, sys
+import oarlock
+os.chdir("results")
+arguments, sys.argv = sys.argv[1:], sys.argv[:1]
+world = oarlock.init(json.loads(arguments[0]))
+import torch
+total = torch.tensor(world.rank + 1)
+torch.distributed.all_reduce(total)
+with open(str(world.rank), "w") as file:
+    seen = dict(place=[world.rank, world.local_rank, world.size], total=total.item(), arguments=arguments[1:])
+    json.dump(seen | world.config.settings(), file)
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(*command, config, arguments=()):
+        (tmp_path / "train.py").write_text(SCRIPT)
+        (tmp_path / "results").mkdir()
+        subprocess.run([*command, json.dumps(config), *arguments], cwd=tmp_path, check=True, timeout=150)
+        ranks = [json.loads(path.read_text()) for path in sorted((tmp_path / "results").iterdir())]
+        assert [(seen["place"], seen["total"]) for seen in ranks] == [([0, 0, 2], 3), ([1, 1, 2], 3)]
+        return ranks[1]
+
+    return start
+
+
+@pytest.mark.parametrize("target", [["-u", "train.py"], ["-m", "train"]], ids=["script", "module"])
+def test_the_local_bridge(start, target):
+    seen = start(sys.executable, *target, config={"data": {"size": 2}}, arguments=["-n", "--tp", "a b"])
+    assert seen["arguments"] == ["-n", "--tp", "a b"]
+
+
+def test_the_launchers_flags_reach_init_and_set_the_rank_count(start, tmp_path):
+    (tmp_path / "job.toml").write_text('[parallel]\nprecision = "bf16"\nmicrobatches = 2')
+    flags = ["--config", "job.toml", "--set", "microbatches=3", "--tp", "2", "--fsdp"]
+    config = {"microbatches": 4, "activation_checkpointing": True}
+    seen = start(sys.executable, "-m", "oarlock", "run", *flags, "train.py", config=config)
+    keys = ("precision", "microbatches", "tensor.size", "mode", "activation_checkpointing")
+    assert [seen[key] for key in keys] == ["bf16", 3, 2, "fsdp", True]
+
+
+def test_under_torchrun(start):
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    start(sys.executable, "-m", "torch.distributed.run", *flags, "train.py", config={})
+
+
+@pytest.mark.cluster
+def test_as_a_task_of_mpirun(start):
+    assert shutil.which("mpirun"), "install Open MPI"
+    flags = ["--oversubscribe", *(["--allow-run-as-root"] if os.getuid() == 0 else [])]
+    start("mpirun", *flags, "-n", "2", sys.executable, "train.py", config={})
