@@ -22,7 +22,7 @@ class WaitGraph:
             rank: wait for rank, state in states.items() if (wait := state.held_by) and not state.exit_code
         }
         self._reached: dict[str, dict[int, int]] = defaultdict(dict)
-        self._absent: dict[tuple[str, int, tuple[int, ...]], tuple[int, ...]] = {}
+        self._absent: dict[tuple[str, int, int], tuple[int, ...]] = {}
         for rank, state in states.items():
             steps: list[Wait | Call] = [*state.sighting.waits, *state.sighting.calls]
             for step in steps:
@@ -33,7 +33,7 @@ class WaitGraph:
     def missing(self, wait: Wait) -> tuple[int, ...]:
         if wait.exact or wait.sequence is None:
             return wait.missing
-        key = wait.group, wait.sequence, wait.members
+        key = wait.group, wait.sequence, wait.members[0]
         if key not in self._absent:
             reached = self._reached[wait.group]
             self._absent[key] = tuple(rank for rank in wait.members if reached.get(rank, -1) < wait.sequence)
@@ -97,10 +97,10 @@ class WaitGraph:
 
 def first_mismatch(states: States) -> dict[int, Call]:
     """Each rank's call at the earliest collective on which the flight recorders disagree; or nothing."""
-    meetings: dict[tuple[int, str, tuple[int, ...]], dict[int, Call]] = defaultdict(dict)
+    meetings: dict[tuple[int, str, int], dict[int, Call]] = defaultdict(dict)
     for rank, state in states.items():
         for call in state.sighting.calls:
-            meetings[call.sequence, call.group, call.members][rank] = call
+            meetings[call.sequence, call.group, call.members[0]][rank] = call
     for _, calls in sorted(meetings.items()):
         if len({call.signature for call in calls.values()}) > 1:
             return calls

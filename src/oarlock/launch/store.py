@@ -22,11 +22,10 @@ LOOPBACK = "127.0.0.1"
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """An empty address means every interface; port 0, any free port."""
-    if not address and socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    """Port 0 means any free port. "::" takes IPv4 too."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, port), family=family, backlog=4096)
+    is_dual = address == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server((address, port), family=family, dualstack_ipv6=is_dual, backlog=4096)
 
 
 def listen_or_refuse(address: str, port: int, flag: str) -> socket.socket:
@@ -70,7 +69,7 @@ def host_store(listener: int) -> "TCPStore":
 
     with socket.socket(fileno=os.dup(listener)) as bound:
         address, port = bound.getsockname()[:2]
-    address = LOOPBACK if address in ("::", "0.0.0.0") else address
+    address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
     return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
 
 

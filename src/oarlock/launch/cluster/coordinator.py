@@ -15,6 +15,7 @@ from oarlock.diagnosis.blame import Kind, Report
 from oarlock.diagnosis.wording import numbered
 from oarlock.errors import ConfigError
 from oarlock.launch.cluster.network import is_loopback
+from oarlock.launch.cluster.packing import unpacked
 from oarlock.launch.cluster.protocol import Beat, Join, Leave, Letter, Over, Ready, Refusal, Start, ToNode
 from oarlock.launch.cluster.roster import Member, Roster
 from oarlock.launch.cluster.settings import Rendezvous
@@ -77,7 +78,7 @@ class Coordinator:
         member.missed_beats = 0
         if isinstance(message, Update):
             if self._referee and member.name in self._team:
-                self._referee.hear(self._team[member.name][0], message)
+                self._referee.hear(self._team[member.name][0], unpacked(message))
         elif isinstance(message, Leave):
             self._lose(member, "signal", message.why, message.is_orderly)
         elif isinstance(message, Ready):

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from oarlock.launch.cluster.network import every_interface
 from oarlock.launch.cluster.protocol import COORDINATOR, Leave, Letter
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.loop import Channel, Loop, encode
@@ -61,14 +62,15 @@ class MeetingPlace:
         self._claim = socket.socket(socket.AF_UNIX)
         if not should_host:
             return
+        address = every_interface(rendezvous.host)
         flag = "--rdzv-endpoint" if rendezvous.node_rank is None else "--master-port"
         with suppress(OSError):
             if sys.platform == "linux":
                 # Tells another launcher on this host, which may rightly hold the port, from a stranger.
                 self._claim.bind(f"\0oarlock-meeting-{rendezvous.port}")
-                self.listener = listen_or_refuse("", rendezvous.port, flag)
+                self.listener = listen_or_refuse(address, rendezvous.port, flag)
             else:
-                self.listener = listen("", rendezvous.port)
+                self.listener = listen(address, rendezvous.port)
 
     def close(self) -> None:
         if self.listener:

@@ -17,6 +17,7 @@ from oarlock.diagnosis.blame import Kind, Report
 from oarlock.launch.cluster import network
 from oarlock.launch.cluster.coordinator import Coordinator, node_lost, silence
 from oarlock.launch.cluster.link import Connected, Event, Link, Lost, Mail, MeetingPlace
+from oarlock.launch.cluster.packing import packed
 from oarlock.launch.cluster.protocol import (
     COORDINATOR,
     Beat,
@@ -32,7 +33,7 @@ from oarlock.launch.cluster.protocol import (
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
-from oarlock.launch.messages import Notice
+from oarlock.launch.messages import Notice, Update
 from oarlock.launch.process.client import ForkServer
 
 _BETWEEN_NOTICES = 5.0
@@ -85,7 +86,7 @@ class Membership:
         self._loop.after(self._rendezvous.keep_alive_interval, self._tick)
 
     def send(self, message: FromNode) -> None:
-        letter = Letter(self._name, message)
+        letter = Letter(self._name, packed(message) if isinstance(message, Update) else message)
         if coordinator := self._coordinator:
             self._loop.after(0, lambda: coordinator.hear(letter))
         elif self._link and self._is_connected:
