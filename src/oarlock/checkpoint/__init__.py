@@ -1,0 +1,6 @@
+"""Checkpoints that survive a kill and resume under any layout. docs/checkpoints.md describes the format."""
+
+from oarlock.checkpoint.loading import load
+from oarlock.checkpoint.saving import save
+
+__all__ = ["load", "save"]

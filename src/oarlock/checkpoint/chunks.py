@@ -1,0 +1,169 @@
+"""Moves tensors' bytes to and from the data files.
+
+torch.distributed.checkpoint plans which rank writes each shard, and which parts of the stored shards make up
+a rank's shards under another layout. Its own files are pickles, so the storage is ours.
+"""
+
+import ctypes
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import (
+    ChunkStorageMetadata,
+    DefaultSavePlanner,
+    Metadata,
+    ReadItem,
+    SavePlan,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.default_planner import (
+    create_default_local_load_plan,
+    create_default_local_save_plan,
+)
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.tensor import DTensor
+
+from oarlock.checkpoint.manifest import Chunk, Damaged, File, StoredTensor, data_file_name
+from oarlock.checkpoint.values import dtype_named, name_of
+
+# Small enough to be still in the cache when its checksum is taken.
+_PIECE_BYTES = 1 << 20
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The elements, row-major. For a contiguous tensor on the CPU this is its own memory."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    # Not Tensor.numpy(), after which the user could no longer resize the tensor.
+    view = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
+    vars(view)["owner"] = dense
+    return memoryview(view).cast("B")
+
+
+def offer(tensors: dict[str, torch.Tensor]) -> SavePlan:
+    """The shards that this rank could write."""
+    plan = create_default_local_save_plan(tensors, is_coordinator=True)
+    # An empty shard can have the offsets of a real one, and would then pass for its copy.
+    wanted = [item for item in plan.items if _holds_elements_or_none_exist(tensors[item.index.fqn])]
+    return replace(plan, items=wanted)
+
+
+def _holds_elements_or_none_exist(tensor: torch.Tensor) -> bool:
+    return local_part(tensor).numel() > 0 or tensor.numel() == 0
+
+
+def assign(offers: list[SavePlan]) -> tuple[list[list[str]], dict[str, StoredTensor]]:
+    """Gives each shard to one rank that has it. Returns the names that each writes, and where all will be."""
+    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(offers)
+    stored: dict[str, StoredTensor] = {}
+    for rank, plan in enumerate(plans):
+        start = 0
+        for item in plan.items:
+            assert item.tensor_data is not None
+            box, dtype = item.tensor_data.chunk, item.tensor_data.properties.dtype
+            entry = stored.setdefault(
+                item.index.fqn, StoredTensor(name_of(dtype), list(item.tensor_data.size), [])
+            )
+            entry.chunks.append(Chunk(list(box.offsets), list(box.sizes), data_file_name(rank), start))
+            start += box.sizes.numel() * dtype.itemsize
+    return [[item.index.fqn for item in plan.items] for plan in plans], stored
+
+
+def write(path: Path, blocks: Iterable[memoryview]) -> File:
+    size = crc = 0
+    try:
+        with open(path, "xb") as file:
+            for block in blocks:
+                crc = zlib.crc32(block, crc)
+                size += file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        hint = "; all ranks must save to one shared folder" if isinstance(error, FileNotFoundError) else ""
+        raise OSError(f"{path}: {error.strerror}{hint}") from error
+    return File(size, crc)
+
+
+def verify(path: Path, expected: File) -> None:
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    if size != expected.size:
+        raise Damaged(f"{path} has {size:,} bytes and should have {expected.size:,}")
+    crc = 0
+    piece = memoryview(bytearray(_PIECE_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(piece):
+            crc = zlib.crc32(piece[:count], crc)
+    if crc != expected.crc32:
+        raise Damaged(f"{path} has been altered: its checksum is wrong")
+
+
+def read(
+    checkpoint: Path, stored: Mapping[str, StoredTensor], targets: Iterable[tuple[str, torch.Tensor]]
+) -> None:
+    """Fills this rank's part of each target with the stored tensor of that name."""
+    for name, target in targets:
+        entry = stored[name]
+        chunks = {torch.Size(chunk.offsets): chunk for chunk in entry.chunks}
+        for item in _overlaps(name, entry, target):
+            assert item.storage_index.offset is not None
+            box = _narrow(local_part(target), item.dest_offsets, item.lengths)
+            chunk = chunks[item.storage_index.offset]
+            _read_box(checkpoint, chunk, dtype_named(entry.dtype), item.storage_offsets, box)
+
+
+def _overlaps(name: str, entry: StoredTensor, target: torch.Tensor) -> Iterator[ReadItem]:
+    boxes = [ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.shape)) for c in entry.chunks]
+    described = TensorStorageMetadata(TensorProperties(target.dtype), torch.Size(entry.shape), boxes)
+    plan = create_default_local_load_plan({name: target}, Metadata({name: described}))
+    return (item for item in plan.items if item.lengths.numel())
+
+
+def _narrow(tensor: torch.Tensor, offsets: Iterable[int], lengths: Iterable[int]) -> torch.Tensor:
+    return tensor[tuple(slice(at, at + count) for at, count in zip(offsets, lengths, strict=True))]
+
+
+def _read_box(
+    checkpoint: Path, chunk: Chunk, dtype: torch.dtype, offsets: torch.Size, box: torch.Tensor
+) -> None:
+    """Reads the chunk's rows that the box touches: straight into it, if it wants them just as they lie."""
+    shape = (*box.shape[:1], *chunk.shape[1:])
+    direct = box.is_cpu and box.is_contiguous() and box.dtype == dtype and box.shape == shape
+    rows = box if direct else torch.empty(shape, dtype=dtype, device="cpu")
+    with open(checkpoint / chunk.file, "rb") as file:
+        file.seek(chunk.start + (offsets[0] if offsets else 0) * math.prod(shape[1:]) * dtype.itemsize)
+        if file.readinto(bytes_of(rows)) != rows.nbytes:
+            raise Damaged(f"{file.name} ends too early")
+    if not direct:
+        box.copy_(_narrow(rows, (0, *offsets[1:])[: box.ndim], box.shape))
+
+
+class Snapshot:
+    """A copy of a data file in memory. It keeps the memory, since touching new pages is the slow part."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def take(self, tensors: list[torch.Tensor]) -> memoryview:
+        size = sum(tensor.nbytes for tensor in tensors)
+        if size > len(self._memory):
+            self._memory = np.empty(size + size // 64, np.uint8)  # with room for a state that grows a little
+        copy, start = self._memory.data, 0
+        for tensor in tensors:
+            copy[start : start + tensor.nbytes] = bytes_of(tensor)
+            start += tensor.nbytes
+        return copy[:size]

@@ -1,0 +1,51 @@
+"""A checkpoint's weights as one ordinary safetensors file."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from oarlock.checkpoint import chunks
+from oarlock.checkpoint.entry import Saved
+from oarlock.checkpoint.loading import newest_whole
+from oarlock.checkpoint.ranks import Ranks
+from oarlock.checkpoint.tensors import Incoming
+from oarlock.errors import CheckpointError
+
+
+def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]) -> tuple[Path, int]:
+    """Writes the weights of `model`, and calls `report` with the bytes read and to read.
+
+    Returns the checkpoint that it used, and how many tensors it wrote.
+    """
+    found = newest_whole(path, Ranks(0, 1, f"read {path}"), set())
+    if found is None:
+        raise CheckpointError(f"there is no checkpoint in {path}")
+    checkpoint, contents = found
+    if model not in contents.objects:
+        raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(contents.objects)}")
+
+    incoming = Incoming(contents.tensors, torch.device("cpu"))
+    # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
+    state = incoming.decode(Saved(contents.objects[model], None).joined())
+    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    done, total = 0, sum(tensor.nbytes for _, tensor in incoming.targets)
+    for name, tensor in incoming.targets:
+        chunks.read(checkpoint, contents.tensors, [(name, tensor)])
+        done += tensor.nbytes
+        report(done, total)
+
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        save_file(weights, partial, metadata={"format": "pt"})
+        partial.replace(out)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot write {out}: {error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return checkpoint, len(weights)

@@ -1,0 +1,89 @@
+"""The tensors of one save or load, by the names under which they are stored."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate
+
+from oarlock.checkpoint import values
+from oarlock.checkpoint.chunks import bytes_of
+from oarlock.checkpoint.manifest import StoredTensor
+from oarlock.checkpoint.values import Json
+from oarlock.errors import CheckpointError
+
+
+class Outgoing:
+    """Names the tensors of this rank's states. Ranks store one copy of what has the same name."""
+
+    def __init__(self, alone: bool) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._alone = alone
+
+    def add(self, where: str, tensor: torch.Tensor, *, synced: bool = False) -> str:
+        """`synced` promises that every rank which has this tensor has the same values in it."""
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+            raise CheckpointError(
+                f"{where} is a sparse, nested, quantized or meta tensor; only dense ones fit"
+            )
+        if isinstance(tensor, DTensor):
+            if any(placement.is_partial() for placement in tensor.placements):
+                summed = [Replicate() if p.is_partial() else p for p in tensor.placements]
+                tensor = tensor.redistribute(placements=summed)
+        elif not (synced or self._alone):
+            # Batch statistics, for one, differ between replicas, and each must get its own back.
+            digest = hashlib.sha256(repr((tensor.shape, tensor.dtype)).encode())
+            digest.update(bytes_of(tensor))
+            where += f"#{digest.hexdigest()[:16]}"
+        while self.tensors.setdefault(where, tensor) is not tensor:
+            where += "'"  # as for the keys 1 and "1"
+        return where
+
+    def encode(self, value: Any, where: str, *, synced: bool = False) -> Json:
+        return values.encode(value, where, lambda place, tensor: self.add(place, tensor, synced=synced))
+
+
+class Incoming:
+    """Notes where each stored tensor is to go. Nothing is overwritten until the notes are carried out."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor], device: torch.device) -> None:
+        self.stored = stored
+        self.targets: list[tuple[str, torch.Tensor]] = []
+        self._device = device
+
+    def decode(self, node: Json, like: Any = None) -> Any:
+        """The value of `node`, with new tensors that are sharded like those in the same places of `like`."""
+        return values.decode(node, like, self._allocate, self._device)
+
+    def decode_for_parameter(self, node: Json, present: Any, parameter: torch.Tensor) -> Any:
+        """As `decode`, for an optimizer's state, which is laid out like its parameter even if it is new."""
+
+        def allocate(node: Json, like: Any) -> torch.Tensor:
+            shape, dtype = self._describe(node)
+            if isinstance(like, torch.Tensor) and like.shape == shape and like.dtype == dtype:
+                return self.into(node, like)
+            if shape == parameter.shape:
+                return self.into(node, torch.empty_like(parameter, dtype=dtype))
+            whole = self._allocate(node, None)
+            if not isinstance(parameter, DTensor):
+                return whole
+            mesh = parameter.device_mesh
+            return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+        return values.decode(node, present, allocate, self._device)
+
+    def into(self, node: Json, target: torch.Tensor) -> torch.Tensor:
+        self.targets.append((node["name"], target))
+        return target
+
+    def _describe(self, node: Json) -> tuple[torch.Size, torch.dtype]:
+        entry = self.stored[node["name"]]
+        return torch.Size(entry.shape), values.dtype_named(entry.dtype)
+
+    def _allocate(self, node: Json, like: Any) -> torch.Tensor:
+        shape, dtype = self._describe(node)
+        if isinstance(like, DTensor) and like.shape == shape:
+            return self.into(node, torch.empty_like(like, dtype=dtype))
+        device = self._device if node.get("accelerator") else "cpu"
+        return self.into(node, torch.empty(shape, dtype=dtype, device=device))

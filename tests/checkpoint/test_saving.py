@@ -1,0 +1,165 @@
+"""What is on disk after a save, and what happens when one fails."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.training import Holder
+
+import oarlock
+from oarlock import CheckpointError
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@contextlib.contextmanager
+def no_room(where=True):
+    """The kernel fails writes past the limit, as it does on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]) if where else before)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_old_checkpoints_and_debris_go_and_nothing_else(alone, tmp_path):
+    folder = tmp_path / "new" / "folder"
+    for _ in range(3):
+        oarlock.save(folder, Holder(), keep=3)
+    theirs = [
+        "checkpoint-000001/rank-00000.bin",
+        "oarlock-000002/notes",
+        "oarlock-000009.partial/notes",
+        "rank",
+    ]
+    debris = ["oarlock-000008.partial/rank-00003.bin", "oarlock-000009.partial/manifest.json"]
+    for name in theirs + debris:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+
+    oarlock.save(folder, Holder(), keep=1)
+
+    ours = [f"oarlock-0000{n}/{name}" for n in ("02", "10") for name in ("manifest.json", "rank-00000.bin")]
+    assert listing(folder) == sorted(theirs + ours)
+    assert not (folder / "oarlock-000008.partial").exists()
+
+
+def test_all_is_synced_before_it_counts_and_it_counts_before_the_old_one_goes(alone, tmp_path, monkeypatch):
+    oarlock.save(tmp_path, Holder())
+    synced, fsync = [], os.fsync
+
+    def note(descriptor):
+        fsync(descriptor)
+        (path,) = (
+            p for p in (tmp_path, *tmp_path.rglob("*")) if os.path.samestat(p.stat(), os.fstat(descriptor))
+        )
+        synced.append((str(path.relative_to(tmp_path)), names(tmp_path)))
+
+    monkeypatch.setattr(os, "fsync", note)
+    oarlock.save(tmp_path, Holder(), keep=1)
+
+    old, partial, new = "oarlock-000001", "oarlock-000002.partial", "oarlock-000002"
+    assert synced == [
+        (f"{partial}/rank-00000.bin", [old, partial]),
+        (f"{partial}/manifest.json", [old, partial]),
+        (partial, [old, partial]),
+        (".", [old, new]),
+    ]
+    assert names(tmp_path) == [new]
+
+
+def test_replicas_and_tied_weights_are_stored_once_and_share_the_work(tmp_path):
+    def save(world):
+        module = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(5)))
+        module[4].weight = module[0].weight
+        oarlock.save(tmp_path, oarlock.parallelize(module))
+
+    oarlock.spawn(save, 2, timeout=120)
+    weights = [path.stat().st_size / (256 * 256 * 4) for path in tmp_path.glob("*/*.bin")]
+    assert weights == pytest.approx([2, 2], abs=0.1)
+
+
+class Broken(Holder):
+    def state_dict(self):
+        if self.state:
+            raise ValueError("no state today")
+
+
+def test_one_ranks_error_is_raised_on_all_and_costs_no_checkpoint(tmp_path):
+    def check(world):
+        big = Holder(torch.full([100_000], world.rank))
+        oarlock.save(tmp_path, big, keep=1)
+
+        with no_room(world.rank == 1), pytest.raises(CheckpointError, match=r"on rank 1, .*File too large"):
+            oarlock.save(tmp_path, big, keep=1)
+        with no_room(world.rank == 1), pytest.raises(CheckpointError, match="in the background: on rank 1"):
+            oarlock.save(tmp_path, big, keep=1, wait=False)
+            oarlock.save(tmp_path, Holder())
+        with pytest.raises(CheckpointError, match="on rank 1, ValueError: no state today"):
+            oarlock.save(tmp_path, Broken(world.rank))
+        with pytest.raises(CheckpointError, match="rank 0 saves Holder but rank 1 Holder, Holder 2"):
+            oarlock.save(tmp_path, *[Holder()] * (world.rank + 1))
+        with pytest.raises(CheckpointError, match="one shared folder"):
+            oarlock.save(tmp_path / "elsewhere" if world.rank else tmp_path, Holder())
+
+        assert oarlock.load(tmp_path, big)
+        assert names(tmp_path) == ["oarlock-000001"]
+        oarlock.save(tmp_path, big, wait=False)
+
+    oarlock.spawn(check, 2, timeout=120)
+    assert names(tmp_path) == ["oarlock-000001", "oarlock-000002"]
+
+
+def test_bad_arguments(alone, tmp_path):
+    with pytest.raises(CheckpointError, match="keep must be a whole number of at least 1, not 0"):
+        oarlock.save(tmp_path, Holder(), keep=0)
+    with pytest.raises(CheckpointError, match="no objects"):
+        oarlock.save(tmp_path)
+    with pytest.raises(CheckpointError, match="take the path first, not a Holder"):
+        oarlock.save(Holder(), tmp_path)
+    with pytest.raises(CheckpointError, match="s3://bucket/run is a URL"):
+        oarlock.save("s3://bucket/run", Holder())
+
+
+SLOW_SAVE = """
+import os, resource, sys, time, torch, oarlock
+oarlock.init()
+fsync = os.fsync
+os.fsync = lambda descriptor: (time.sleep(0.1), fsync(descriptor))
+{before}
+oarlock.save(sys.argv[1], torch.nn.Linear(200, 200), wait=False)
+{after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "error", "saved"),
+    [
+        ("", "torch.distributed.destroy_process_group()", None, True),
+        ("", "raise KeyError('later')", "KeyError", True),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))", "", "File too large", False),
+    ],
+    ids=["waits", "waits after a failure", "reports"],
+)
+def test_exit_and_a_save_in_the_background(tmp_path, before, after, error, saved):
+    script = tmp_path / "script.py"
+    script.write_text(SLOW_SAVE.format(before=before, after=after))
+    folder = tmp_path / "checkpoints"
+    launcher = [] if error == "KeyError" else ["-m", "oarlock", "run", "-n", "2"]
+    done = subprocess.run(
+        [sys.executable, *launcher, script, folder], capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode != 0) == (error is not None), done.stderr
+    assert (error or "") in done.stderr
+    assert names(folder) == (["oarlock-000001"] if saved else [])
