@@ -1,10 +1,13 @@
 """What the launcher needs of PyTorch's insides."""
 
 import json
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed import ProcessGroup, TCPStore, distributed_c10d
 
 
 def live_groups() -> dict[str, ProcessGroup]:
@@ -21,6 +24,17 @@ def flight_records(backends: list[str], *, with_entries: bool) -> dict[str, dict
         for backend in backends
         if hasattr(c10d, dumps[backend])
     }
+
+
+def connect_stores_within(context: Callable[[str], AbstractContextManager[None]]) -> None:
+    """Has `init_process_group` connect to its store inside `context(host)`. It offers no hook for that."""
+
+    def connect(host_name: str, *args: Any, **kwargs: Any) -> TCPStore:
+        with context(host_name):
+            return TCPStore(host_name, *args, **kwargs)
+
+    # The module is hidden by a function of the same name.
+    vars(sys.modules["torch.distributed.rendezvous"])["TCPStore"] = connect
 
 
 def bind_near_gpu(index: int, mode: str) -> None:

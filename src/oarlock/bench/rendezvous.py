@@ -61,7 +61,9 @@ class SimulatedLauncher(Membership):
             world = tuple(range(placement.world_size))
             wait = Wait("0", world, "barrier()", world, False, 0.1, 1, 0, exact=False, sequence=1)
             ranks = world[placement.first_rank :][: self._job.nproc]
-            self._states = [RankState(rank, socket.gethostname(), sighting=Sighting(_STACK, [wait])) for rank in ranks]
+            self._states = [
+                RankState(rank, socket.gethostname(), sighting=Sighting(_STACK, [wait])) for rank in ranks
+            ]
         elif isinstance(message, Look):
             self.send(Update(self._states, message.number))
 
@@ -72,7 +74,9 @@ class Simulation:
         self.loop = Loop()
         self.launchers: list[SimulatedLauncher] = []
 
-    def add(self, rendezvous: Rendezvous, job: Job, config: ParallelConfig | None = None) -> SimulatedLauncher:
+    def add(
+        self, rendezvous: Rendezvous, job: Job, config: ParallelConfig | None = None
+    ) -> SimulatedLauncher:
         launcher = SimulatedLauncher(self.loop, rendezvous, config or ParallelConfig(), job)
         self._stack.enter_context(closing(launcher))
         self._stack.callback(launcher.disconnect)
@@ -80,7 +84,9 @@ class Simulation:
         self.launchers.append(launcher)
         return launcher
 
-    def until(self, is_done: Callable[[SimulatedLauncher], object], among: Sequence[SimulatedLauncher] = ()) -> float:
+    def until(
+        self, is_done: Callable[[SimulatedLauncher], object], among: Sequence[SimulatedLauncher] = ()
+    ) -> float:
         """The seconds until this holds for all the launchers."""
         began = time.perf_counter()
         if not self.loop.run_until(lambda: all(map(is_done, among or self.launchers)), _TIME_LIMIT):
@@ -157,7 +163,14 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    headings = ("nodes", "first rendezvous, ms", "failure notice, ms", "next rendezvous, ms", "messages", "kB")
+    headings = (
+        "nodes",
+        "first rendezvous, ms",
+        "failure notice, ms",
+        "next rendezvous, ms",
+        "messages",
+        "kB",
+    )
     table = Table(*headings, title=f"Simulated launchers, {RANKS_A_NODE} ranks each")
     for row in rows:
         table.add_row(*(f"{value:,.0f}" for value in astuple(row)))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from oarlock.config.resolver import without_dns
 from oarlock.errors import ConfigError
 from oarlock.launch.loop import Loop
 from oarlock.launch.process.child import Request
@@ -70,7 +71,8 @@ def host_store(listener: int) -> "TCPStore":
     with socket.socket(fileno=os.dup(listener)) as bound:
         address, port = bound.getsockname()[:2]
     address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
-    return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    with without_dns(address):
+        return TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
 
 
 def _serve(listener: int) -> None:

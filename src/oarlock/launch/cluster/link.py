@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from oarlock.config.resolver import without_dns
 from oarlock.launch.cluster.network import every_interface
 from oarlock.launch.cluster.protocol import COORDINATOR, Leave, Letter
 from oarlock.launch.cluster.settings import Rendezvous
@@ -152,8 +153,10 @@ class _Relay:
         while True:
             try:
                 # c10d's own retries back off to many seconds, and do not say what went wrong.
-                socket.create_connection(address, timeout=3).close()
-                return TCPStore(*address, is_master=False, timeout=timedelta(seconds=30))
+                with socket.create_connection(address, timeout=3) as probe:
+                    host, port = probe.getpeername()[:2]
+                with without_dns(host):
+                    return TCPStore(host, port, is_master=False, timeout=timedelta(seconds=30))
             except (OSError, RuntimeError) as error:
                 why = (
                     (error.strerror or "no answer").lower()

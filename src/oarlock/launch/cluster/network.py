@@ -26,9 +26,11 @@ def is_this_host(host: str) -> bool:
 def every_interface(host: str) -> str:
     """The address to listen on for those who connect to `host`.
 
-    IPv6 only if it is needed: c10d's clients prefer it, and then ask DNS for the name of a mapped address.
+    IPv6 only if it is needed, since many containers have it switched off.
     """
-    has_ipv6 = any(family == socket.AF_INET6 and not is_loopback(address) for family, address in _resolved(host))
+    has_ipv6 = any(
+        family == socket.AF_INET6 and not is_loopback(address) for family, address in _resolved(host)
+    )
     return "::" if has_ipv6 or ":" in host else "0.0.0.0"
 
 

@@ -136,7 +136,11 @@ class Node:
             return address, rendezvous.port
         if self._listener is None:
             port = 0 if wants_same_port else rendezvous.store_port or 0
-            self._listener = listen_or_refuse(network.every_interface(address or rendezvous.host), port, "parallel.data.collective_data_service_port")
+            self._listener = listen_or_refuse(
+                network.every_interface(address or rendezvous.host),
+                port,
+                "parallel.data.collective_data_service_port",
+            )
         self._store.enter_context(serving_store(self._server, self._loop, self._listener))
         return address, self._listener.getsockname()[1]
 

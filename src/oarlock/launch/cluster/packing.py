@@ -24,7 +24,11 @@ def unpacked(update: Update) -> Update:
 def _converted(state: RankState, convert: Callable[[Ranks], Ranks]) -> RankState:
     waits = [
         # Where a wait has to guess who is missing from a collective, the referee works that out.
-        replace(wait, members=convert(wait.members), missing=wait.missing if wait.exact or wait.sequence is None else ())
+        replace(
+            wait,
+            members=convert(wait.members),
+            missing=wait.missing if wait.exact or wait.sequence is None else (),
+        )
         for wait in state.sighting.waits
     ]
     calls = [structs.replace(call, members=convert(call.members)) for call in state.sighting.calls]

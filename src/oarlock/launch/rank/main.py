@@ -7,6 +7,7 @@ import pickle
 import sys
 from types import TracebackType
 
+from oarlock.config.resolver import without_dns
 from oarlock.diagnosis.ending import describe_ending
 from oarlock.launch.rank.imports import after_torch_import
 from oarlock.launch.rank.watcher import STACK_SIGNAL, Watcher
@@ -23,13 +24,14 @@ def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: i
     sys.excepthook = hook = _QuietHook()
 
     def attach() -> None:
-        from oarlock._torch_compat.launch import bind_near_gpu
+        from oarlock._torch_compat.launch import bind_near_gpu, connect_stores_within
         from oarlock.backend import use_shared_memory
         from oarlock.launch.rank.native import NativeProbe
 
         if numa_binding:
             bind_near_gpu(gpu, numa_binding)
         use_shared_memory()
+        connect_stores_within(without_dns)
         watcher.probe = NativeProbe(rank, world_size)
 
     def tell(error: BaseException | None) -> int:
