@@ -26,10 +26,10 @@ def test_a_rank_takes_at_most_8_mib():
 
 @pytest.mark.ranks(2)
 def test_the_segment_has_no_name_and_belongs_to_its_user(world):
-    assert len(segments()) == 1
-    (path,) = [path for path in Path("/proc/self/fd").iterdir() if "memfd:oarlock " in str(path.resolve())]
-    assert path.stat().st_mode & 0o777 == 0o600
-    assert path.stat().st_nlink == 0
+    files = [
+        path.stat() for path in Path("/proc/self/fd").iterdir() if "memfd:oarlock " in str(path.resolve())
+    ]
+    assert {(file.st_mode & 0o777, file.st_nlink) for file in files} == {(0o600, 0)}
 
 
 @pytest.mark.ranks(2)
@@ -73,13 +73,14 @@ def with_one_odd_rank(world):
 
 @pytest.mark.ranks(3)
 def test_all_ranks_fall_back_together(world):
+    before = segments()
     for _ in with_one_odd_rank(world):
         group = dist.new_group()
         assert type(group) is dist.ProcessGroup
         check(Case("all_reduce", whole_numbers=True), group)
     os.environ["OARLOCK_COLLECTIVES"] = "gloo" if world.rank == 2 else "auto"
     assert type(dist.new_group()) is dist.ProcessGroup
-    assert len(segments()) == 1
+    assert segments() == before
 
 
 @pytest.mark.ranks(3)

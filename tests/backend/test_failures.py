@@ -216,7 +216,7 @@ for call in (
     try:
         call()
     except RuntimeError as error:
-        print(f"rank 1 has {sys.argv[2]}" in str(error))
+        print(str(error).splitlines()[0])
 """
 
 
@@ -227,6 +227,6 @@ def test_a_peer_that_is_gone_is_noticed_without_a_launcher(tmp_path, fate):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as job:
         try:
             assert job.wait(90) == 0
-            assert job.stdout.read().split() == ["True"] * 5
+            assert job.stdout.read().count(f"rank 1 has {fate}") == 5
         finally:
             job.kill()

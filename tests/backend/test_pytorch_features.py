@@ -146,7 +146,7 @@ FEATURES = {
 }
 
 
-@pytest.mark.ranks(2, timeout=170)
+@pytest.mark.ranks(2, timeout=120)
 def test_features_match_gloo(world):
     ours = dist.new_group()
     os.environ["OARLOCK_COLLECTIVES"] = "gloo"

@@ -34,7 +34,7 @@ def test_a_soak_under_a_sanitizer(tmp_path, sanitizer):
         timeout=120,
     )
     for ranks, rounds in [(2, 60), (5, 12)]:
-        # Without address randomisation: older sanitizers cannot place their shadow memory under newer kernels'.
+        # Older sanitizers cannot place their shadow memory under the address randomisation of newer kernels.
         command = ["setarch", "-R", soak, str(ranks), str(rounds), "1"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=150)
         assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr

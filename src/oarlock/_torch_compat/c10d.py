@@ -177,9 +177,11 @@ def hide_from_dynamo(function: FunctionType) -> None:
 def at_end_of_ddp_backward(callback: Callable[[], object]) -> bool:
     """If DDP's reducer called our caller, has `callback` run just before the reducer waits for its futures.
 
-    The reducer is C++, so the frame above our caller is the one that started the backward pass. A nested
-    pass ends too early, and is left alone.
+    The reducer is a C++ hook on a parameter's gradient, so the frame above our caller is the one that
+    started the backward pass. A nested pass ends too early, and is left alone.
     """
+    if type(torch._C._current_autograd_node()).__name__ != "AccumulateGrad":
+        return False
     backward = getattr(getattr(torch.autograd.graph, "_engine_run_backward", None), "__code__", None)
     frame = sys._getframe(1).f_back
     if frame is None or frame.f_code is not backward:

@@ -22,6 +22,7 @@ PATROL_SECONDS = 0.05
 """How often a waiter comes up for signals, dead peers and its timeout."""
 
 _WHY_STOPPED = {
+    State.OPEN: "has died",
     State.CLOSED: "closed the group",
     State.MISMATCH: "stopped at calls that did not match",
     State.PEER_LEFT: "gave up on {blamed}, which had left",
@@ -133,9 +134,12 @@ class Channel:
                 self.engine.state_of(rank)[0] or not self._segment.is_attached(rank)
             )
 
-    def _left_in_order(self, rank: int) -> bool:
+    def _said_farewell(self, rank: int) -> bool:
         with self._lock:
-            return self.engine.state_of(rank)[0] == State.CLOSED or self._segment.said_farewell(rank)
+            return not self._closed and self._segment.said_farewell(rank)
+
+    def _left_in_order(self, rank: int) -> bool:
+        return self.engine.state_of(rank)[0] == State.CLOSED or self._said_farewell(rank)
 
     def _patrol(self, op: "Op", waited: float, timeout: float | None, limit: float | None) -> None:
         """Raises if `op` cannot finish, or may not take longer."""
@@ -163,8 +167,8 @@ class Channel:
         stories, blames, timed_out = [], 0, False
         for rank in gone:
             state, blamed = self.engine.state_of(rank)
-            if state == State.OPEN:
-                story = "has exited" if self._left_in_order(rank) else "has died"
+            if state in (State.OPEN, State.CLOSED) and self._said_farewell(rank):
+                story = "has exited"
             else:
                 story = _WHY_STOPPED[State(state)].format(blamed=failures.name_ranks(self._global(blamed)))
             stories.append(f"rank {self._members[rank]} {story}")
@@ -199,7 +203,7 @@ class Channel:
             if self.failure:
                 return failures.as_error(self.failure)
             state = State(self.engine.state_of(self._rank)[0])
-        why = _WHY_STOPPED.get(state, "has given it up")
+        why = "has given it up" if state == State.OPEN else _WHY_STOPPED[state]
         return CollectiveError(f"{self._describe(op)} cannot run on group {self._name!r}: rank {me} {why}")
 
     def _note_mismatch(self) -> None:
