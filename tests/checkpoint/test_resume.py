@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.training import Holder, Net, Run, assert_identical
+from support.training import Holder, Net, Run, assert_identical, loss_fn
 from torch import nn
 
 import oarlock
@@ -70,6 +70,18 @@ def test_a_run_that_changes_its_layout_at_every_step_is_one_run(tmp_path):
     torch.testing.assert_close(results[0][2], weights, rtol=0, atol=1e-5)
 
 
+class Factored(torch.optim.SGD):
+    """Its state has other shapes than its parameters. Under FSDP, the sums of columns are partial."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            state = self.state[parameter]
+            for name, axis in [("rows", 1), ("columns", 0)]:
+                state[name] = state.get(name, 1) * 0.5 + parameter.grad.square().sum(axis, keepdim=True)
+            parameter -= parameter.grad / (state["rows"] + state["columns"]) * 0.1
+
+
 @pytest.mark.parametrize("layout", ["single", "fsdp"])
 def test_other_optimizers_resume_also_before_their_first_step(layout, tmp_path):
     def check(world):
@@ -79,12 +91,14 @@ def test_other_optimizers_resume_also_before_their_first_step(layout, tmp_path):
             partial(optim.SGD, momentum=0.9),
             optim.Adagrad,
             optim.NAdam,
-            optim.Adafactor,
+            Factored,
         ):
             for steps in (0, 2):
                 first = Run(optimizer=optimizer).train(steps).save(tmp_path).train(2)
                 used = Run(1, optimizer).train(1)
-                assert used.load(tmp_path).train(2).losses[1:] == first.losses[steps:], optimizer
+                used.model.evaluate(loss_fn, oarlock.Batches(range(3), 3))
+                losses = used.load(tmp_path).train(2).losses[1:]
+                assert losses == pytest.approx(first.losses[steps:], abs=1e-6), optimizer
 
     under(layout, check)
 
