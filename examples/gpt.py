@@ -1,0 +1,129 @@
+"""Trains a small byte-level GPT on Python's own standard library, or on any text.
+
+oarlock run -n 2 examples/gpt.py
+oarlock run -n 8 --pp 2 --tp 2 --fsdp examples/gpt.py    # the same losses
+"""
+
+import argparse
+import sysconfig
+import time
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import oarlock
+
+CONTEXT, WIDTH, HEAD_WIDTH, BLOCKS = 64, 128, 32, 4
+
+# Only --tp needs to know anything about the model.
+TENSOR_PLAN = {
+    "blocks.*.query": "colwise",
+    "blocks.*.key": "colwise",
+    "blocks.*.value": "colwise",
+    "blocks.*.out": "rowwise",
+    "blocks.*.up": "colwise",
+    "blocks.*.down": "rowwise",
+}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        normed = self.attention_norm(x)
+        # The number of heads is left open, since under --tp a rank has only some of them.
+        heads = (
+            layer(normed).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.ModuleList(Block() for _ in range(BLOCKS))
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256)
+
+    def forward(self, tokens):
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+def loss_fn(model, windows):
+    tokens = windows.long()
+    return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def read_windows(path):
+    """The text, cut into rows of one context and the byte that follows it."""
+    paths = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    text = bytearray().join(path.read_bytes() for path in paths)
+    if len(text) <= CONTEXT:
+        raise SystemExit(f"The text has {len(text)} bytes, and needs more than {CONTEXT}.")
+    return torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
+
+
+@torch.no_grad()
+def sample(weights, prompt, length=240):
+    model = GPT()
+    model.load_state_dict(weights)
+    tokens = list(prompt)
+    for _ in range(length):
+        logits = model(torch.tensor([tokens[-CONTEXT:]]))[0, -1]
+        tokens.append(torch.multinomial((logits / 0.7).softmax(0), 1).item())
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in bytes(tokens).decode(errors="ignore"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Train a small byte-level GPT.")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's standard library")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--batch-size", type=int, default=16, help="over all ranks")
+    parser.add_argument("--every", type=int, default=20, metavar="STEPS", help="how often to print and save")
+    parser.add_argument("--checkpoint", metavar="DIR", help="save here, and resume from here")
+    args = parser.parse_args()
+    if args.text and not args.text.is_file():
+        parser.error(f"there is no file {args.text}")
+    windows = read_windows(args.text)
+
+    world = oarlock.init()
+    world.print(world.summary())
+    torch.manual_seed(0)
+    model = oarlock.parallelize(GPT(), tensor_plan=TENSOR_PLAN)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    batches = oarlock.Batches(windows, args.batch_size, epochs=args.steps)  # --steps ends the loop
+    if args.checkpoint and oarlock.load(args.checkpoint, model, optimizer, batches, missing_ok=True):
+        world.print(f"resumed at step {batches.step}")
+
+    start, rows = time.perf_counter(), 0
+    for batch in islice(batches, max(args.steps - batches.step, 0)):
+        loss = model.forward_backward(loss_fn, batch)
+        model.clip_grad_norm(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        rows += min(args.batch_size, len(windows))
+        if batches.step % args.every == 0 or batches.step in (1, args.steps):
+            speed = rows * CONTEXT / (time.perf_counter() - start)
+            world.print(f"step {batches.step:4} loss {loss:.4f} {speed:8,.0f} tokens/s")
+            if args.checkpoint:
+                oarlock.save(args.checkpoint, model, optimizer, batches, wait=False)
+
+    weights = model.full_state_dict()
+    if world.is_primary:
+        print("\nsample:\n" + sample(weights, prompt=windows[0, :8].tolist() if args.text else b"    def "))
+
+
+if __name__ == "__main__":
+    main()
