@@ -17,7 +17,7 @@ from oarlock.shm import _core, segment
 
 
 def segments():
-    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:oarlock " in line]
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:oarlock-shm" in line]
 
 
 def test_a_rank_takes_at_most_8_mib():
@@ -27,7 +27,7 @@ def test_a_rank_takes_at_most_8_mib():
 @pytest.mark.ranks(2)
 def test_the_segment_has_no_name_and_belongs_to_its_user(world):
     files = [
-        path.stat() for path in Path("/proc/self/fd").iterdir() if "memfd:oarlock " in str(path.resolve())
+        path.stat() for path in Path("/proc/self/fd").iterdir() if "memfd:oarlock-shm" in str(path.resolve())
     ]
     assert {(file.st_mode & 0o777, file.st_nlink) for file in files} == {(0o600, 0)}
 

@@ -86,7 +86,7 @@ class Segment:
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        fd = os.memfd_create("oarlock")
+        fd = os.memfd_create("oarlock-shm")
         try:
             os.fchmod(fd, 0o600)
             os.ftruncate(fd, _core.segment_bytes(size) + size)
