@@ -1,21 +1,33 @@
 """Sends functions, arguments and results between the caller and its ranks."""
 
 import linecache
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
 
 
-class CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: object) -> Any:
+        # Some releases of cloudpickle drop the file's name, and with it every traceback's lines.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class CallPickler(_Pickler):
     """Sends code by name where a rank can import it, and by value where it cannot."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self.definitions: list[type | FunctionType] = []
         self._sources: dict[str, Any] = {}
         self._modules: set[str] = set()
@@ -79,14 +91,14 @@ def every_class() -> list[type]:
     return list(found.values())
 
 
-class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ReplyPickler(_Pickler):
     """Refers by number to the definitions that the caller has.
 
     cloudpickle would send copies back, and overwrite the methods of the caller's classes with them.
     """
 
     def __init__(self, file: IO[bytes], known: Sequence[object]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self._numbers = {id(definition): number for number, definition in enumerate(known)}
 
     def reducer_override(self, value: object) -> Any:
