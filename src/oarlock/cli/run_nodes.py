@@ -10,9 +10,9 @@ from oarlock.cli.run_flags import grace, seconds
 from oarlock.config import ParallelConfig, slurm
 from oarlock.config.address import join_endpoint, parse_endpoint, parse_host
 from oarlock.config.environment import read_number
+from oarlock.config.network import is_loopback
 from oarlock.config.schema import Collective
 from oarlock.errors import ConfigError
-from oarlock.launch.cluster.network import is_loopback
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.store import LOOPBACK
 

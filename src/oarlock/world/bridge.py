@@ -57,9 +57,11 @@ def _command_line(ranks: int) -> tuple[list[str], list[str], list[str]]:
 
 def _return_to_first_folder(target: list[str]) -> None:
     """Undoes a `chdir` of the script's, which the ranks will repeat."""
-    if target[0] == "-m":
-        return
-    # Python joins the folder that it started in and the path as typed.
     script = sys.modules["__main__"].__file__ or ""
-    if not os.path.isabs(target[0]) and script.endswith(os.sep + target[0]):
+    if target[0] == "-m":
+        # Python puts the folder that it started in first on the path. The script may have changed that too.
+        if script.startswith(os.path.join(sys.path[0], *target[1].split("."))) and not sys.flags.safe_path:
+            os.chdir(sys.path[0])
+    # Python joins the folder that it started in and the path as typed.
+    elif not os.path.isabs(target[0]) and script.endswith(os.sep + target[0]):
         os.chdir(script.removesuffix(target[0]))

@@ -14,6 +14,7 @@ from oarlock.config.tables import show
 from oarlock.errors import ConfigError
 from oarlock.world.bridge import hand_to_launcher
 from oarlock.world.devices import DeviceLike, choose_device, occupy
+from oarlock.world.interface import reachable_interface
 from oarlock.world.mesh import Meshes
 from oarlock.world.stores import agree_on_config, job_store
 from oarlock.world.world import World, active_world
@@ -63,10 +64,15 @@ def init(
     patience = limit or dist.default_pg_timeout
     store = job_store(runtime, store, patience)
     if runtime.world_size > 1:
-        agree_on_config(store, runtime, backend, patience)
+        with reachable_interface(store, runtime):
+            agree_on_config(store, runtime, backend, patience)
     use_shared_memory()
     _make_default_group(runtime, store, chosen, backend, limit)
-    return World(runtime, chosen, backend, Meshes(runtime, chosen.type, limit), owns_group=True)
+    meshes = Meshes(runtime, chosen.type, limit)
+    if runtime.world_size > 1:
+        # A rank that exits at once would cut off the ranks that Gloo is still connecting to it.
+        dist.all_reduce(torch.zeros(1, device="cpu"))
+    return World(runtime, chosen, backend, meshes, owns_group=True)
 
 
 def _as_timedelta(timeout: object) -> timedelta | None:

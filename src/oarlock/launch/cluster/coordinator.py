@@ -11,10 +11,10 @@ from itertools import accumulate
 from msgspec import structs
 
 from oarlock.config import ParallelConfig
+from oarlock.config.network import is_loopback
 from oarlock.diagnosis.blame import Kind, Report
 from oarlock.diagnosis.wording import numbered
 from oarlock.errors import ConfigError
-from oarlock.launch.cluster.network import is_loopback
 from oarlock.launch.cluster.packing import unpacked
 from oarlock.launch.cluster.protocol import Beat, Join, Leave, Letter, Over, Ready, Refusal, Start, ToNode
 from oarlock.launch.cluster.roster import Member, Roster

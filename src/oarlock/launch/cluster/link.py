@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from oarlock.config.network import every_interface
 from oarlock.config.resolver import without_dns
-from oarlock.launch.cluster.network import every_interface
 from oarlock.launch.cluster.protocol import COORDINATOR, Leave, Letter
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.loop import Channel, Loop, encode

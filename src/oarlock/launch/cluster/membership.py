@@ -10,11 +10,10 @@ from contextlib import suppress
 import msgspec
 
 from oarlock import __version__
-from oarlock.config import ParallelConfig
+from oarlock.config import ParallelConfig, network
 from oarlock.config.address import join_endpoint
 from oarlock.config.tables import show
 from oarlock.diagnosis.blame import Kind, Report
-from oarlock.launch.cluster import network
 from oarlock.launch.cluster.coordinator import Coordinator, node_lost, silence
 from oarlock.launch.cluster.link import Connected, Event, Link, Lost, Mail, MeetingPlace
 from oarlock.launch.cluster.packing import packed

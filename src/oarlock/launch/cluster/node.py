@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from oarlock.config import ParallelConfig
+from oarlock.config import ParallelConfig, network
 from oarlock.diagnosis.blame import Report
 from oarlock.diagnosis.wording import signal_name
 from oarlock.errors import ConfigError
-from oarlock.launch.cluster import network
 from oarlock.launch.cluster.membership import Membership
 from oarlock.launch.cluster.protocol import Over, Ready, Refusal, Start, ToNode
 from oarlock.launch.cluster.settings import Rendezvous
