@@ -166,6 +166,12 @@ def tie(net):
     net.blocks[2].norm = net.blocks[1].norm
 
 
+def compile_blocks(net):
+    if torch.distributed.is_initialized():
+        net.blocks[0] = torch.compile(net.blocks[0], backend="eager")
+        net.blocks[3].compile(backend="eager")
+
+
 def add_extras(net):
     net.temperature = nn.Parameter(torch.tensor(1.5))
     net.label = nn.Linear(3, 4)
@@ -213,6 +219,9 @@ ODD = [
         "stashed_penalty",
         block=Stashing,
         loss_fn=lambda m, batch: squared_error(m, batch) + m.blocks[0].penalty,
+    ),
+    case(
+        "compiled", change=compile_blocks, plan={"blocks.[12].up": "colwise", "blocks.[12].down": "rowwise"}
     ),
     case("shared_dict", through_a_dict, Sharing),
     case("weight_penalty", loss_fn=penalized),

@@ -1,5 +1,6 @@
 """The insides of `nn.Module`, of tensors and of the autograd engine."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,21 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """The module's own buffers. `setattr` would run registration hooks at every swap."""
     return module._buffers
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or by `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def compiler_loaded() -> bool:
+    """If not, nothing in this process can have been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def uncompiled_key(key: str) -> str:
+    """A state dict's key without the level that `torch.compile` adds."""
+    return key.replace("_orig_mod.", "")
 
 
 def version(tensor: torch.Tensor) -> int:

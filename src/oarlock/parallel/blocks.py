@@ -15,8 +15,6 @@ from oarlock.parallel.slots import Slot
 BlockNames = str | nn.Module | Iterable[str | nn.Module]
 
 _LISTS = (nn.ModuleList, nn.Sequential)
-# These cannot be called, so their children are what runs.
-_HOLDERS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(eq=False)
@@ -114,7 +112,8 @@ def _outermost_lists(module: nn.Module) -> Iterator[nn.Module]:
 
 def _callable_parts(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
-        if isinstance(module, _HOLDERS) or type(module).forward is nn.Module.forward:
+        # A ModuleList or ModuleDict cannot be called, so its children are what runs.
+        if getattr(module.forward, "__func__", None) is nn.Module.forward:
             yield from _callable_parts(module.children())
         else:
             yield module

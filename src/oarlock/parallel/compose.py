@@ -7,9 +7,10 @@ from typing import cast
 import torch
 from torch import nn
 
+from oarlock._torch_compat.modules import is_compiled
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
-from oarlock.parallel.blocks import BlockNames, find_blocks, wrap_forward
+from oarlock.parallel.blocks import Block, BlockNames, find_blocks, wrap_forward
 from oarlock.parallel.buffers import Statistics
 from oarlock.parallel.data import Replicated
 from oarlock.parallel.fsdp import Sharded
@@ -24,7 +25,11 @@ from oarlock.parallel.task import Engine, Setting
 from oarlock.parallel.tensor.audit import Audit
 from oarlock.parallel.tensor.layers import shard_layers
 from oarlock.parallel.tensor.plan import resolve_plan
+from oarlock.parallel.tensor.replicated import is_replicated, keep_plain
 from oarlock.world import current_world
+
+# Returning memory takes a garbage collection, which is not worth it for a model of fewer parameters.
+_WORTH_RELEASING = 1 << 18
 
 _parallelized: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -51,6 +56,9 @@ def parallelize(
     laps = config.pipeline.virtual_stages_per_rank
     stages = split(module, found, weights, axes.pipeline.size, laps) if axes.pipeline.size > 1 else None
     sharded = config.mode == "fsdp" and world.runtime.shard_size > 1
+    divided = sharded or axes.replica_size > 1
+    if divided:
+        _check_compilation(module, found)
 
     _parallelized.add(module)
     inexact = axes.data.size > 1 or config.microbatches > 1 or config.activation_checkpointing
@@ -63,7 +71,12 @@ def parallelize(
 
     audit = None
     if axes.tensor.size > 1:
-        audit = Audit(module, axes, shard_layers(plan, found, weights, world.mesh["tensor"]))
+        audit = Audit(module, axes, shard_layers(plan, weights, world.mesh["tensor"]))
+    # What will be a DTensor that every rank holds whole. FSDP cannot shard a scalar.
+    whole = [
+        slot for slot in weights if (is_replicated(slot.value) if audit else sharded and not slot.value.ndim)
+    ]
+    keep_plain(module, found, whole)
     if config.activation_checkpointing:
         for block in found:
             if block.weights:
@@ -82,9 +95,9 @@ def parallelize(
             vars(slot.value).update(attributes)
             if (parameter := original()) is not None:
                 retire(slot.name, parameter)
-    if sharded or axes.replica_size > 1:
+    if divided and sum(slot.value.numel() for slot in weights) > _WORTH_RELEASING:
         world.release_memory(allow_cuda=True)
-    setting = Setting(module, axes, streams, config.precision == "bf16", weights if sharded or audit else [])
+    setting = Setting(module, axes, streams, config.precision == "bf16", divided, whole)
     parameters = {slot.name: cast(nn.Parameter, slot.value) for slot in own}
     return ParallelModel(setting, engine, parameters, config.microbatches, statistics, audit)
 
@@ -123,6 +136,16 @@ def _check(module: nn.Module, axes: Axes) -> None:
             raise ConfigError(
                 f"{name!r} has {'sparse=True' if part.sparse else 'a max_norm'}, so each rank would "
                 "change only the rows that it looks up; build it without"
+            )
+
+
+def _check_compilation(module: nn.Module, blocks: list[Block]) -> None:
+    units = {block.module for block in blocks}
+    for name, part in module.named_modules():
+        if is_compiled(part) and part not in units and not units.isdisjoint(part.modules()):
+            raise ConfigError(
+                f"{repr(name) if name else 'the model'} is compiled as a whole, and this layout steps in "
+                "between its blocks; compile each block instead: blocks[i] = torch.compile(blocks[i])"
             )
 
 

@@ -188,7 +188,7 @@ class Sharded:
                 raise ConfigError(self._why_sharded(unit))
             return forward(*args, **kwargs)
         self._await_turn(2 * index + torch.is_grad_enabled())
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         keys = [key for key, value in arguments.items() if isinstance(value, Tensor) and value.requires_grad]
 
         def work(*tensors: Tensor) -> Any:

@@ -96,7 +96,8 @@ class ParallelModel:
                 repeated = repeated and not deal.replicas_differ
                 if self._audit and deal.total_weight:
                     self._audit.check_forward(self._engine, task, microbatches[:1])
-                with torch.no_grad():
+                # FSDP reuses its tensors for training, so they must not be made in inference mode.
+                with torch.inference_mode(False), torch.no_grad():
                     results = self._engine.infer(task, microbatches)
                 for result in results if self._axes.reports else ():
                     totals.add(result)

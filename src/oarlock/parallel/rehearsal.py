@@ -1,12 +1,13 @@
 """Extra forward passes that check a layout, and must leave no trace in the model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from oarlock._torch_compat.modules import compiler_loaded
 from oarlock.parallel.buffers import Snapshot
 from oarlock.parallel.skeleton import take_apart
 from oarlock.parallel.slots import buffer_slots
@@ -24,7 +25,7 @@ def rehearsal(module: nn.Module) -> Iterator[None]:
         for part in module.modules()
     ]
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _uncompiled():
             yield
     finally:
         buffers.restore()
@@ -33,6 +34,11 @@ def rehearsal(module: nn.Module) -> Iterator[None]:
             attributes.update(
                 {key: before[key] for key in before if type(attributes.get(key)) in (int, float)}
             )
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """The checks have to see each operation. Merely to ask the compiler would take a second to import it."""
+    return torch.compiler.set_stance("force_eager") if compiler_loaded() else nullcontext()
 
 
 def agree(first: Any, second: Any) -> bool:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
+from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.pipeline.wire import Wire
 from oarlock.parallel.skeleton import put_together, take_apart
@@ -29,8 +30,10 @@ class ModelState:
     """For each later key of a tied tensor, its first key."""
     streams: Streams | None
 
-    def load_extra(self, key: str, value: Any) -> None:
-        self.module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
+    def load(self, entries: dict[str, Any]) -> None:
+        """Hands entries of `tensors` that are not live, such as extra state, back to the module."""
+        keys = {uncompiled_key(key): key for key in self.module.state_dict(keep_vars=True)}
+        self.module.load_state_dict({keys[key]: value for key, value in entries.items()}, strict=False)
 
     def random(self) -> dict[str, int]:
         """The same on every rank, and of use under any layout."""
@@ -46,20 +49,21 @@ def state_of(model: "ParallelModel | nn.Module") -> ModelState:
         module, streams = model, None
     else:
         module, streams = model._setting.module, model._setting.streams
-    entries = module.state_dict(keep_vars=True)
+    entries = _entries(module)
     shapes = {key: (value.shape, value.dtype) for key, value in entries.items() if isinstance(value, Tensor)}
     first: dict[int, str] = {}
     aliases = {
         key: first[id(entries[key])] for key in shapes if first.setdefault(id(entries[key]), key) != key
     }
     held = {key: value for key, value in entries.items() if not _is_elsewhere(value)}
-    return ModelState(module, dict(model.named_parameters()), held, shapes, aliases, streams)
+    parameters = {uncompiled_key(name): parameter for name, parameter in model.named_parameters()}
+    return ModelState(module, parameters, held, shapes, aliases, streams)
 
 
 @torch.no_grad()
 def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
     """Brings the entries to rank 0 one by one, so that no other rank holds more than one of them whole."""
-    entries = module.state_dict(keep_vars=True)
+    entries = _entries(module)
     holdings = axes.pipeline.gather({key for key, value in entries.items() if not _is_elsewhere(value)})
     collects = axes.data.index == axes.tensor.index == 0
     wire = Wire(axes.pipeline)
@@ -70,7 +74,7 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
         gathered[id(value)] = None
         stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
         if stage == axes.pipeline.index:
-            skeleton, tensors = take_apart(value.full_tensor() if isinstance(value, DTensor) else value)
+            skeleton, tensors = take_apart(_whole(value) if isinstance(value, DTensor) else value)
             if collects and stage:
                 wire.send(0, skeleton, tensors)
         elif axes.world.index == 0:
@@ -83,6 +87,16 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
     return {key: gathered[id(value)] for key, value in entries.items()} if axes.world.index == 0 else {}
 
 
+def _entries(module: nn.Module) -> dict[str, Any]:
+    return {uncompiled_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
+
+
+def _whole(tensor: DTensor) -> Tensor:
+    # FSDP's axes first: asked to gather over several at once, DTensor logs a warning.
+    placements = [*[Replicate()] * (len(tensor.placements) - 1), tensor.placements[-1]]
+    return tensor.redistribute(placements=placements).full_tensor()
+
+
 def _is_elsewhere(value: Any) -> bool:
-    """A pipeline stage lists the other stages' parameters on the meta device."""
+    """A pipeline stage lists the other stages' parameters and extra state on the meta device."""
     return isinstance(value, Tensor) and value.is_meta

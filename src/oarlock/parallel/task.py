@@ -31,8 +31,10 @@ class Setting:
     axes: Axes
     streams: Streams
     bf16: bool
-    distributed: list[Slot]
-    """The parameters, if any of them is a DTensor."""
+    divided: bool
+    """No rank holds the whole model."""
+    replicated: list[Slot]
+    """The parameters that the model's code must see as plain tensors, though they are DTensors."""
 
     @contextmanager
     def applied(self, seed: int | None) -> Iterator[None]:
@@ -44,9 +46,9 @@ class Setting:
                 stack.enter_context(
                     torch.autocast(self.axes.device.type, torch.bfloat16, cache_enabled=False)
                 )
-            if self.distributed:
-                stack.enter_context(as_plain_tensors(self.distributed))
-            if self.distributed or self.axes.pipeline.size > 1:
+            if self.replicated:
+                stack.enter_context(as_plain_tensors(self.replicated))
+            if self.divided:
                 # nn.Transformer's inference path reads its layers' weights from outside.
                 stack.callback(
                     torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
@@ -55,7 +57,7 @@ class Setting:
             try:
                 yield
             except RuntimeError as error:
-                if "DTensor" in str(error):
+                if self.divided and "DTensor" in str(error):
                     raise ConfigError(_SHARDED) from error
                 raise
 

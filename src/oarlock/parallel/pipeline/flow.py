@@ -33,7 +33,7 @@ class Flow(TorchFunctionMode):
         self._labels: WeakKeyDictionary[torch.UntypedStorage, Sources] = WeakKeyDictionary()
         self._escaped: Sources = frozenset()
         self._read: set[Hashable] = set()
-        self._watched: dict[int, Hashable] = {}
+        self._watched: dict[torch.UntypedStorage, Hashable] = {}
         self.inside: Hashable | None = None
         """While set, this is the only source of whatever is computed."""
         self.paused = False
@@ -43,14 +43,14 @@ class Flow(TorchFunctionMode):
 
     def watch(self, tensor: Tensor, name: Hashable) -> None:
         """Reports reads of this very tensor, but not of what is computed from it."""
-        self._watched[id(tensor)] = name
+        self._watched[_storage(tensor)] = name
 
     def read(self, tensors: Iterable[Tensor]) -> Sources:
         sources: set[Hashable] = set()
-        for tensor in tensors:
-            sources |= self._labels.get(_storage(tensor), frozenset())
-            if id(tensor) in self._watched:
-                self._read.add(self._watched[id(tensor)])
+        for storage in map(_storage, tensors):
+            sources |= self._labels.get(storage, frozenset())
+            if storage in self._watched:
+                self._read.add(self._watched[storage])
         self._read |= sources
         return frozenset(sources)
 
@@ -75,16 +75,17 @@ class Flow(TorchFunctionMode):
             self._escaped |= self.read(_escaping(name, args, inputs))
         elif _ESCAPES.fullmatch(name):
             self.read(inputs)
-        if outputs or changed:
-            given = {_storage(tensor) for tensor in inputs}
+        # A view computes nothing, and only what is done with it counts.
+        written = (
+            {_storage(tensor) for tensor in outputs}.difference(map(_storage, inputs)) if outputs else set()
+        )
+        written.update(map(_storage, changed))
+        if written:
             used = inputs[1:] if _FORM_OF_FIRST.fullmatch(name) else inputs
             sources = self.read(used[:1] if _FORM_OF_SECOND.fullmatch(name) else used)
             # A constant that a block caches, such as a table of positions, is the same on any stage.
             if self.inside is not None and (sources or _RANDOM.fullmatch(name)):
                 sources = frozenset([self.inside])
-            written = {_storage(tensor) for tensor in outputs} - given | {
-                _storage(tensor) for tensor in changed
-            }
             for storage in written:
                 self._labels[storage] = self._labels.get(storage, frozenset()) | sources
         return result

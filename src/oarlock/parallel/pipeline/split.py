@@ -36,7 +36,8 @@ class Stages:
         dropped = [slot for slot, owner in self.owner.items() if owner != stage]
         for slot in dropped:
             slot.value = stand_in(slot.value, device)
-        self.module.register_state_dict_post_hook(partial(_hide, dropped))
+        foreign = [name for block, runner in self.runner.items() if runner != stage for name in block.names]
+        self.module.register_state_dict_post_hook(partial(_hide, dropped, foreign))
         return [slot for slot, owner in self.owner.items() if owner == stage]
 
 
@@ -94,8 +95,14 @@ def balance(sizes: list[int], count: int) -> list[int]:
     return chunks
 
 
-def _hide(dropped: list[Slot], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+def _hide(
+    dropped: list[Slot], foreign: list[str], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
+) -> None:
     """Whoever saves one stage's state dict must not take stand-ins for weights."""
     for slot in dropped:
         absent = torch.empty(slot.value.shape, dtype=slot.value.dtype, device="meta")
         state.update({prefix + name: absent for name in slot.names if prefix + name in state})
+    blocks = tuple(f"{prefix}{name}." for name in foreign)
+    for key in state:
+        if key.endswith("._extra_state") and key.startswith(blocks):
+            state[key] = torch.empty((), device="meta")

@@ -86,7 +86,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
     axes = list(range(tensor.ndim))
     if tensor.is_contiguous() or 0 in tensor.stride():
         return axes
-    return sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return sorted(axes, key=tensor.stride().__getitem__, reverse=True)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

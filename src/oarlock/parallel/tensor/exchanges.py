@@ -36,7 +36,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         group, back, _ = ctx.inverse
-        result = _Exchange.apply(gradient, *ctx.inverse) if torch.is_grad_enabled() else back(gradient, group)
+        result = _exchange(gradient, *ctx.inverse) if torch.is_grad_enabled() else back(gradient, group)
         return result, None, None, None
 
 

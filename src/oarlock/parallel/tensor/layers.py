@@ -11,11 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from oarlock._torch_compat.modules import parameter_table
-from oarlock.parallel.blocks import Block, wrap_forward
+from oarlock.parallel.blocks import wrap_forward
 from oarlock.parallel.slots import Slot
 from oarlock.parallel.tensor import exchanges
 from oarlock.parallel.tensor.plan import Cut, Plan
-from oarlock.parallel.tensor.replicated import with_plain_tensors
 
 
 class SplitLayers:
@@ -69,21 +68,21 @@ class SplitLayers:
             return exchanges.add_up(forward(x), self._group)
         with _updated(table, {"bias": torch.zeros_like(bias)}):
             total = exchanges.add_up(forward(x), self._group)
-        return total + bias.to(total.dtype)
+        return total.add(bias.to(total.dtype))
 
-    def _split_vocabulary(self, cut: Cut, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    def _split_vocabulary(self, cut: Cut, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         rows = len(parameter_table(cut.layer)["weight"])
         first, attributes = rows * self._group.rank(), vars(cut.layer)
         # An id outside the whole vocabulary is nobody else's, so it fails the lookup as it should.
-        elsewhere = (ids // rows != self._group.rank()) & (ids >= 0) & (ids < rows * self._group.size())
+        elsewhere = (x // rows != self._group.rank()) & (x >= 0) & (x < rows * self._group.size())
         padding = attributes["padding_idx"]
         ours = padding is not None and first <= padding < first + rows
         with _updated(attributes, {"padding_idx": padding - first if ours else None}):
-            found = forward((ids - first).masked_fill(elsewhere, 0))
+            found = forward((x - first).masked_fill(elsewhere, 0))
         return exchanges.add_up(found.masked_fill(elsewhere.unsqueeze(-1), 0), self._group)
 
 
-def shard_layers(plan: Plan, blocks: list[Block], weights: list[Slot], mesh: DeviceMesh) -> SplitLayers:
+def shard_layers(plan: Plan, weights: list[Slot], mesh: DeviceMesh) -> SplitLayers:
     layers = SplitLayers(mesh)
     axes = {}
     for cut in plan.cuts:
@@ -102,9 +101,6 @@ def shard_layers(plan: Plan, blocks: list[Block], weights: list[Slot], mesh: Dev
             part_held.contiguous(), mesh, [Replicate() if axis is None else Shard(axis)]
         )
         slot.value = nn.Parameter(distributed, slot.value.requires_grad)
-    for block in blocks:
-        # FSDP, a pipeline's trace and recomputation each bring a block's parameters only for its call.
-        wrap_forward(block.module, partial(with_plain_tensors, block.weights))
     return layers
 
 

@@ -5,12 +5,14 @@ They are DTensors too, since `foreach` optimizers refuse a mix. The model's code
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.parallel.blocks import Block, wrap_forward
 from oarlock.parallel.slots import Slot, swapped
 
 
@@ -18,7 +20,24 @@ def as_plain_tensors(weights: Iterable[Slot]) -> AbstractContextManager[None]:
     return swapped((slot, _plain(value)) for slot in weights if is_replicated(value := slot.value))
 
 
-def with_plain_tensors(weights: list[Slot], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def keep_plain(root: nn.Module, blocks: list[Block], weights: list[Slot]) -> None:
+    """Repeats `as_plain_tensors` where a forward pass can begin anew, or meet other tensors in the slots.
+
+    FSDP and a pipeline's trace bring a block's parameters only for its call, and a model's own
+    checkpointing may call any of its modules again during the backward pass.
+    """
+    slots = {id(slot.value): slot for slot in weights}
+    whole = {block.module for block in blocks}
+    for module in root.modules():
+        if own := [slots[id(each)] for each in module.parameters(module in whole) if id(each) in slots]:
+            wrap_forward(module, partial(_with_plain_tensors, own))
+
+
+def _with_plain_tensors(
+    weights: list[Slot], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not any(isinstance(slot.value, DTensor) for slot in weights):
+        return forward(*args, **kwargs)
     with as_plain_tensors(weights):
         return forward(*args, **kwargs)
 
