@@ -22,6 +22,25 @@ def pytest_configure():
         del os.environ[name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def visible_gpus():
+    """Hides the GPUs, since most tests start more ranks than a machine has. Yields what was visible."""
+    with pytest.MonkeyPatch.context() as patch:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield visible
+
+
+@pytest.fixture(autouse=True)
+def gpus_for_gpu_tests(request, visible_gpus, no_leaked_variables):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("gpu"):
+            patch.delenv("CUDA_VISIBLE_DEVICES")
+            if visible_gpus is not None:
+                patch.setenv("CUDA_VISIBLE_DEVICES", visible_gpus)
+        yield
+
+
 def _settled(find):
     """What `find` still finds once things that are on their way out have had time to go."""
     deadline = time.monotonic() + _GRACE_SECONDS

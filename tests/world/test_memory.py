@@ -42,7 +42,7 @@ def test_cuda_is_released_only_on_request():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a CUDA device")
 @pytest.mark.ranks(1, config={"data": {"backend": "nccl"}})
 def test_cuda_memory_really_falls(world):
     tensor = torch.ones(256 * MIB, dtype=torch.uint8, device=world.device)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from oarlock.config import ParallelConfig, Runtime, slurm
 from oarlock.config.address import join_endpoint
 from oarlock.config.meeting import FileMeeting, Meeting
+from oarlock.config.resolver import without_dns
 from oarlock.config.tables import show
 from oarlock.errors import CollectiveError, ConfigError
 
@@ -41,9 +42,15 @@ def _open(meeting: Meeting, runtime: Runtime, timeout: timedelta) -> dist.Store:
     host = slurm.node_address(meeting.host) if runtime.scheduler else meeting.host
     serves = runtime.global_rank == 0 and not meeting.served
     try:
-        return dist.TCPStore(
-            host, meeting.port, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True
-        )
+        with without_dns(host):
+            return dist.TCPStore(
+                host,
+                meeting.port,
+                is_master=serves,
+                timeout=timeout,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
     except dist.DistError as error:
         place, reason = join_endpoint(host, meeting.port), str(error).partition("\n")[0]
         if serves:

@@ -61,6 +61,18 @@ def test_large_tensors_travel_both_ways():
     assert [(result.numel(), *result.aminmax()) for result in results] == [(size, 1, 1), (size, 2, 2)]
 
 
+def test_tensors_keep_their_values_and_views_their_storage():
+    base = torch.arange(12.0).view(3, 4)
+    odd = [torch.empty(0, 2), torch.tensor(1j).conj(), torch.ones(2).bfloat16(), torch.eye(2).to_sparse()]
+    sent = [base, base.t()[1:], base[0].expand(2, 4), torch.nn.Parameter(base), *odd]
+    (back,) = oarlock.spawn(lambda world, tensors: tensors, 1, sent)
+    torch.testing.assert_close(back, sent, rtol=0, atol=0)
+    assert [(type(one), one.requires_grad) for one in back] == [
+        (type(one), one.requires_grad) for one in sent
+    ]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in back[:4]}) == 1
+
+
 @pytest.mark.parametrize("start_method", [None, "fork"])
 def test_the_caller_may_have_used_autograd_and_threads(start_method):
     def gradient(_):
@@ -116,6 +128,16 @@ def test_a_reloaded_module_is_the_one_that_runs(tmp_path, monkeypatch):
     del sys.modules["edited_module"]
 
 
+def test_a_module_may_spawn_while_it_is_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = (
+        "import oarlock, os\nassert 'RANK' not in os.environ\ndef f(w): return 7\nR = oarlock.spawn(f, 1)"
+    )
+    (tmp_path / "eager_module.py").write_text(source)
+    assert importlib.import_module("eager_module").R == [7]
+    del sys.modules["eager_module"]
+
+
 def test_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch):
     (tmp_path / "source.py").write_text("def answer(world): return 42")
     spec = importlib.util.spec_from_file_location("not_on_the_path", tmp_path / "source.py")
@@ -127,7 +149,7 @@ def test_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch):
 def test_output_reaches_the_callers_streams(capsys):
     oarlock.spawn(lambda world: (print("é", world.rank), os.write(2, b"unfinished")), 2)
     output = capsys.readouterr()
-    assert sorted(output.out.splitlines()) == ["[rank0] é 0", "[rank1] é 1"]
+    assert sorted(output.out.splitlines()) == ["[rank1] é 1", "é 0"]
     assert sorted(output.err.splitlines()) == ["[rank0] unfinished", "[rank1] unfinished"]
 
 
@@ -165,6 +187,7 @@ def test_ranks_that_return_at_once_do_not_cut_off_those_still_joining(monkeypatc
         ((total, 0), {}, "nproc=0 is not valid"),
         ((total, "2"), {}, "nproc='2' is not valid"),
         ((total, True), {}, "nproc=True is not valid"),
+        ((total, 2**40), {}, "needs more than the .* files|more than the limit"),
         ((2, total), {}, "fn=2 is not callable"),
         ((total, 2), {"start_method": "thread"}, "start_method='thread' is not valid"),
         ((total, 2), {"timeout": -1}, "timeout=-1 is not valid"),

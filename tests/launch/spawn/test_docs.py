@@ -50,7 +50,7 @@ def test_from_a_notebook(tmp_path, monkeypatch):
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
     assert (first, second, third) == ("ok", "ok", "error"), (training, failure)
-    assert sorted(training.splitlines()) == ["[rank0] gradient 1.5", "[rank1] gradient 1.5"]
+    assert sorted(training.splitlines()) == ["[rank1] gradient 1.5", "gradient 1.5"]
     assert "return 1 / world.rank" in failure
     assert "oarlock.spawn(fn, 2" in bridge
 

@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import os
+import resource
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -27,6 +28,8 @@ from oarlock.launch.spawn.servers import forked_server, warm_server
 
 Result = TypeVar("Result")
 StartMethod = Literal["forkserver", "fork", "spawn"]
+
+_FILES_PER_RANK = 7
 
 
 def spawn(
@@ -122,6 +125,12 @@ def _check(fn: object, nproc: object, start_method: object) -> None:
         raise ConfigError(f"fn={fn!r} is not callable; call spawn(fn, nproc, *args)")
     if not isinstance(nproc, numbers.Integral) or isinstance(nproc, bool) or nproc < 1:
         raise ConfigError(f"nproc={nproc!r} is not valid; give a whole number of ranks, 1 or more")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if most_files != resource.RLIM_INFINITY and int(nproc) * _FILES_PER_RANK > most_files:
+        raise ConfigError(
+            f"nproc={nproc} needs more than the {most_files} files that this process may open; "
+            "start fewer ranks, or raise `ulimit -n`"
+        )
     if start_method not in (None, "forkserver", "fork", "spawn"):
         raise ConfigError(f'start_method={start_method!r} is not valid; give "forkserver", "fork" or "spawn"')
 
@@ -140,7 +149,7 @@ def _environment(source: ConfigSource, nproc: int) -> dict[str, str]:
     config.resolved(nproc, f"nproc={nproc}")
     if config.collective and config.collective.num_nodes > 1:
         raise ConfigError(
-            f"spawn runs on one host, but parallel.data.collective_num_nodes = {config.collective.num_nodes}; "
+            f"spawn has one host, but parallel.data.collective_num_nodes = {config.collective.num_nodes}; "
             "leave the collective keys out, or use `oarlock run`"
         )
     env.pop(FILE_VARIABLE, None)

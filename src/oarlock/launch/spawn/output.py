@@ -12,7 +12,7 @@ class CallerOutput(Sink):
     def __init__(self, nproc: int) -> None:
         # A lone rank's output can mix with nothing, so it passes as it is, progress bars too.
         self._lines = {
-            (rank, stream): Lines(f"[rank{rank}] ".encode(), split_returns=True)
+            (rank, stream): Lines(_label(rank, stream), split_returns=True)
             for rank in range(nproc if nproc > 1 else 0)
             for stream in STREAMS
         }
@@ -25,6 +25,10 @@ class CallerOutput(Sink):
 
     def notice(self, text: str) -> None:
         _print("stderr", f"oarlock: {text}\n")
+
+
+def _label(rank: int, stream: Stream) -> bytes:
+    return b"" if (rank, stream) == (0, "stdout") else f"[rank{rank}] ".encode()
 
 
 def _print(stream: Stream, text: str) -> None:

@@ -11,6 +11,8 @@ from typing import IO, Any
 
 import cloudpickle
 
+from oarlock.launch.spawn.tensors import reduce_tensor
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
@@ -20,7 +22,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Some releases of cloudpickle drop the file's name, and with it every traceback's lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        return reduce_tensor(value) or super().reducer_override(value)
 
 
 class CallPickler(_Pickler):
@@ -53,7 +55,9 @@ class CallPickler(_Pickler):
         if name not in self._modules and name != "__main__":
             self._modules.add(name)
             module = sys.modules.get(name)
-            if module and module.__name__ == name and not _is_importable(name):
+            # A module that calls `spawn` while it is being imported would do so again in every rank.
+            is_loading = getattr(getattr(module, "__spec__", None), "_initializing", False)
+            if module and module.__name__ == name and (is_loading or not _is_importable(name)):
                 cloudpickle.register_pickle_by_value(module)
 
 
