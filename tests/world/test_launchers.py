@@ -51,6 +51,14 @@ def test_the_launchers_flags_reach_init_and_set_the_rank_count(start, tmp_path):
     assert [seen[key] for key in keys] == ["bf16", 3, 2, "fsdp", True]
 
 
+def test_a_rank_that_exits_before_init_ends_the_job(tmp_path):
+    (tmp_path / "train.py").write_text("import os, oarlock\nif os.environ['RANK'] == '0': oarlock.init()")
+    command = [sys.executable, "-m", "oarlock", "run", "-n", "2", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 1
+    assert "rank 1 exited while other ranks were waiting" in done.stderr
+
+
 def test_under_torchrun(start):
     flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     start(sys.executable, "-m", "torch.distributed.run", *flags, "train.py", config={})

@@ -1,8 +1,13 @@
 """The store on which ranks meet, and the check that they mean the same job."""
 
 import json
+import math
 import os
+import threading
+import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,11 +17,16 @@ from oarlock.config.address import join_endpoint
 from oarlock.config.meeting import FileMeeting, Meeting
 from oarlock.config.resolver import without_dns
 from oarlock.config.tables import show
+from oarlock.diagnosis.activity import Wait, add_source
+from oarlock.diagnosis.waits import JOINING
 from oarlock.errors import CollectiveError, ConfigError
 
 # Kept until exit. Were rank 0 to stop serving at close(), a faster rank's next init() could meet the
 # old server, and a slower rank could lose it in the middle of this one.
 _opened: dict[tuple[int, Meeting], dist.Store] = {}
+
+_joining: list[Wait] = []
+add_source(_joining.copy)
 
 
 def job_store(runtime: Runtime, given: dist.Store | None, timeout: timedelta) -> dist.Store:
@@ -69,19 +79,44 @@ def agree_on_config(store: dist.Store, runtime: Runtime, backend: str, timeout: 
     store.set(f"config/{rank}", json.dumps(runtime.config.settings() | {"data.backend": backend}))
     keys = [f"config/{member}" for member in range(size)]
     try:
-        if rank == 0:
-            store.wait(keys, timeout)
-            store.set("verdict", _disagreement([store.get(key) for key in keys]))
-        store.wait(["verdict"], timeout)
-    except RuntimeError as error:
+        with _seen_joining(rank, size):
+            if rank == 0:
+                _wait(store, keys, timeout)
+                store.set("verdict", _disagreement([store.get(key) for key in keys]))
+            _wait(store, ["verdict"], timeout)
+    except (RuntimeError, TimeoutError) as error:
         raise CollectiveError(_absent(store, keys, timeout)) from error
     if verdict := store.get("verdict").decode():
         # Rank 0 may be serving the store, so it stays until the others have read the verdict.
         if store.add("told", 1) == size:
             store.set("all told", "")
         if rank == 0:
-            store.wait(["all told"], timeout)
+            _wait(store, ["all told"], timeout)
         raise ConfigError(verdict)
+
+
+@contextmanager
+def _seen_joining(rank: int, size: int) -> Iterator[None]:
+    """Lets the launcher tell who has not reached `init()`, and end a job whose missing rank has exited."""
+    members, thread = tuple(range(size)), threading.get_ident()
+    others = members[:rank] + members[rank + 1 :]
+    _joining.append(
+        Wait("job", members, JOINING, others, False, math.inf, thread, 0, exact=False, sequence=0)
+    )
+    try:
+        yield
+    finally:
+        _joining.pop()
+
+
+def _wait(store: dist.Store, keys: list[str], timeout: timedelta) -> None:
+    """Polls ever more slowly, since Ctrl-C cannot interrupt the store's own wait."""
+    start = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        if waited > timeout.total_seconds():
+            raise TimeoutError
+        time.sleep(min(0.5, 0.0005 + waited / 20))
 
 
 def _absent(store: dist.Store, keys: list[str], timeout: timedelta) -> str:
