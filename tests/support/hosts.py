@@ -62,18 +62,20 @@ class Host:
 
 @contextlib.contextmanager
 def network(count):
-    """Yields `count` hosts. Their names resolve to loopback on themselves, as on Debian, and nowhere else."""
+    """Yields `count` hosts. As on Debian, a host's own name resolves to loopback on that host."""
+    assert os.geteuid() == 0, "network namespaces need root"
     prefix = f"oarlock-{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
         switch = _namespace(stack, f"{prefix}-switch")
         _run("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         hosts = []
-        for index in range(count):
-            name = f"host{index}"
+        addresses = {f"host{index}": f"10.77.0.{index + 1}" for index in range(count)}
+        for name, address in addresses.items():
             etc = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (etc / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
+            names = "".join(f"{'127.0.1.1' if n == name else at} {n}\n" for n, at in addresses.items())
+            (etc / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
             (etc / "resolv.conf").write_text("nameserver 127.0.0.1\n")
-            host = Host(name, _namespace(stack, f"{prefix}-{name}"), f"10.77.0.{index + 1}", etc)
+            host = Host(name, _namespace(stack, f"{prefix}-{name}"), address, etc)
             stack.callback(host.power_off)
             peer = ["peer", "name", LINK, "netns", host.namespace]
             _run("ip", "-n", switch, "link", "add", name, "up", "master", "bridge0", "type", "veth", *peer)
