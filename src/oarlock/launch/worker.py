@@ -103,7 +103,9 @@ class Worker:
     def interrupt(self, number: int, *, spare_if_ending: bool) -> None:
         """A script gets to end its own loader workers. A shell, though, would not pass the signal on."""
         self._channel.read()
-        if self._is_program or number == signal.SIGINT:
+        if self.process.pid is None:
+            self.process.close()
+        elif self._is_program or number == signal.SIGINT:
             self.process.signal_group(number)
         elif not (spare_if_ending and self._state.ending):
             self.process.send_signal(number)

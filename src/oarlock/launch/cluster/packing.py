@@ -1,4 +1,4 @@
-"""Shortens the lists of ranks in an update. Spelled out by every rank, they would make the traffic quadratic."""
+"""Shortens the lists of ranks in an update. Spelled out by every rank, they make the traffic quadratic."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -54,7 +54,7 @@ class Console(Sink):
         options, fd = self._options, _FDS[stream]
         is_teed = options.tee.has(local_rank, stream)
         is_logged = is_teed or options.redirects.has(local_rank, stream)
-        prefix = self._prefix(local_rank, is_teed)
+        prefix = self._prefix(local_rank, stream, is_teed)
         self._logs.open(local_rank, stream, prefix)
         if (is_teed or not is_logged) and (options.shown_ranks is None or local_rank in options.shown_ranks):
             self._lines[local_rank, stream] = Lines(prefix, split_returns=fd not in self._terminal_fds)
@@ -95,11 +95,12 @@ class Console(Sink):
         self._logs.close()
         self._writer.finish(timeout)
 
-    def _prefix(self, local_rank: int, is_teed: bool) -> bytes:
+    def _prefix(self, local_rank: int, stream: Stream, is_teed: bool) -> bytes:
         template = self._job.env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         if template is None:
-            usual = "[rank${rank}] " if self._world_size > 1 else ""
-            template = "[${role_name}${local_rank}]:" if is_teed else usual
+            # Rank 0's stdout is the job's result, which other programs may read.
+            is_plain = self._world_size == 1 or (stream == "stdout" and self._first_rank + local_rank == 0)
+            template = "[${role_name}${local_rank}]:" if is_teed else "" if is_plain else "[rank${rank}] "
         values = {
             "role_name": self._job.role,
             "rank": self._first_rank + local_rank,

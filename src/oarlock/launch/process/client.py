@@ -165,7 +165,10 @@ class Process:
             return False
         if self.exit_code is not None and _can_signal(os.kill, self.pid, 0):
             return False  # The number belongs to another process by now.
-        return _can_signal(os.killpg, self.pid, number)
+        # A process that has only just been forked has no group yet.
+        return _can_signal(os.killpg, self.pid, number) or (
+            self.is_running and _can_signal(os.kill, self.pid, number)
+        )
 
     def close(self) -> None:
         """Kills what is left of it. If it has not started yet, the server sees to that."""

@@ -50,7 +50,7 @@ class Warmth:
         # Otherwise, asking whether CUDA is available starts the driver, which no fork survives.
         os.environ.setdefault(_ASK_NVML, "1")
         self._import(preload)
-        # Else every child would unregister PyTorch's Python operators at exit, which takes a tenth of a second.
+        # Else every child would unregister PyTorch's Python operators at exit, for a tenth of a second.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
             finalizer.atexit = False
         if user_modules:
@@ -142,11 +142,15 @@ class Warmth:
             os._exit(0)
         for name, module in list(sys.modules.items()):
             if self._modules.get(name) is not module:
-                if type(module) is ModuleType:
-                    # Python empties the modules that stay alive, so let each live as long as its globals.
+                # If something else holds its globals, it lives as long as they do, and Python empties it.
+                if type(module) is ModuleType and sys.getrefcount(vars(module)) > 2:
                     vars(module)["__oarlock_module__"] = module
             elif name.partition(".")[0] not in sys.stdlib_module_names:
                 del sys.modules[name]
+        # They are emptied from last to first, and the script's objects may need the others to close.
+        if "__main__" in sys.modules:
+            sys.modules["__main__"] = sys.modules.pop("__main__")
+        sys.modules.pop("__mp_main__", None)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._modules))
 
 

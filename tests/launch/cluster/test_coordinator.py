@@ -1,0 +1,112 @@
+"""The protocol, among launchers that have real connections to a real store but no ranks."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+
+from oarlock.bench.rendezvous import free_port, measure, simulation
+from oarlock.config import ParallelConfig
+from oarlock.errors import ConfigError
+from oarlock.launch.cluster.protocol import Over, Ready, Refusal, Start
+from oarlock.launch.cluster.settings import Rendezvous
+from oarlock.launch.job import Job
+from oarlock.launch.messages import Notice
+
+JOB = Job(lambda _: [], 1)
+
+
+@pytest.fixture
+def cluster(server):
+    with simulation(server) as simulated:
+        yield simulated
+
+
+def meeting(least, most=None, node_rank=None, **options):
+    beats = {"keep_alive_interval": 0.05, "keep_alive_max_attempt": 1200}
+    return Rendezvous("127.0.0.1", free_port(), least, most or least, node_rank, **beats | options)
+
+
+def heard(kind, count=1):
+    return lambda launcher: len(launcher.latest(kind)) >= count
+
+
+@pytest.mark.parametrize(
+    ("change", "config", "phrase"),
+    [
+        ({"min_nodes": 4, "max_nodes": 4}, None, "disagree on --nnodes"),
+        ({"run_id": "other"}, None, "disagree on --rdzv-id"),
+        ({}, ParallelConfig(microbatches=4), "disagree on parallel.microbatches"),
+        ({"node_rank": 0}, None, "two launchers claim --node-rank 0"),
+    ],
+)
+def test_nodes_that_disagree_are_all_told(cluster, change, config, phrase):
+    rendezvous = meeting(3, node_rank=0)
+    cluster.add(rendezvous, JOB)
+    cluster.add(replace(rendezvous, **{"node_rank": 1} | change), JOB, config)
+    cluster.until(heard(Refusal))
+    assert all(phrase in launcher.latest(Refusal)[0].why for launcher in cluster.launchers)
+
+
+def test_ranks_that_do_not_fit_the_config_are_refused(cluster):
+    rendezvous, config = meeting(2), ParallelConfig(tensor={"size": 2})
+    cluster.add(rendezvous, JOB, config)
+    cluster.add(rendezvous, replace(JOB, nproc=2), config)
+    cluster.until(heard(Refusal))
+    assert "3 ranks" in cluster.launchers[1].latest(Refusal)[0].why
+
+
+def test_the_missing_nodes_are_named(cluster):
+    rendezvous = meeting(5, node_rank=0)
+    cluster.add(rendezvous, JOB)
+    second = cluster.add(replace(rendezvous, node_rank=2), JOB)
+    cluster.until(lambda launcher: launcher.waiting_for == "nodes 1, 3, 4 of 5")
+    cluster.until(heard(Notice), [second])
+    assert f"waiting at 127.0.0.1:{rendezvous.port} for node" in second.latest(Notice)[0].text
+
+
+def test_a_stray_node_cannot_end_a_running_job(cluster):
+    rendezvous = meeting(2, node_rank=0)
+    team = [cluster.add(replace(rendezvous, node_rank=index), JOB) for index in (0, 1)]
+    cluster.until(heard(Start))
+    cluster.until(heard(Refusal), [cluster.add(replace(rendezvous, node_rank=1), JOB)])
+    assert not any(launcher.latest(Over | Refusal) for launcher in team)
+
+
+def test_a_spare_takes_the_place_of_a_node_that_leaves(cluster):
+    rendezvous = meeting(2)
+    first, second = cluster.add(rendezvous, JOB), cluster.add(rendezvous, JOB)
+    cluster.until(heard(Start))
+    spare = cluster.add(rendezvous, JOB)
+    cluster.until(lambda launcher: "a place in the job" in launcher.waiting_for, [spare])
+    second.leave("got SIGTERM")
+    cluster.until(heard(Over), [first])
+    assert first.latest(Over)[0].report.culprits == [1]
+    first.send(Ready())
+    cluster.until(heard(Start), [spare])
+    assert spare.latest(Start)[0].placement.first_rank == 1
+
+
+def test_an_elastic_job_takes_the_most_nodes_that_fit_its_config(cluster):
+    rendezvous, config = meeting(1, 3, last_call_timeout=600), ParallelConfig(tensor={"size": 2})
+    first, *_ = (cluster.add(rendezvous, JOB, config) for _ in range(3))
+    cluster.until(heard(Start), [first])
+    assert first.latest(Start)[0].placement.world_size == 2
+
+
+def test_jobs_with_different_ids_share_an_endpoint(cluster):
+    rendezvous = meeting(2, run_id="a")
+    for run_id, nproc in ("a", 1), ("b", 2), ("a", 1), ("b", 2):
+        cluster.add(replace(rendezvous, run_id=run_id), replace(JOB, nproc=nproc))
+    cluster.until(heard(Start))
+    assert [launcher.latest(Start)[0].placement.world_size for launcher in cluster.launchers] == [2, 4, 2, 4]
+
+
+def test_a_port_that_a_stranger_holds_is_refused(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match="--master-port"):
+        cluster.add(replace(meeting(2, node_rank=0), port=taken.getsockname()[1]), JOB)
+
+
+def test_traffic_is_linear_in_the_node_count(server):
+    few, many = (measure(server, nodes, repeats=3) for nodes in (5, 17))
+    assert many.kilobytes / few.kilobytes < 4 * 1.15

@@ -1,0 +1,203 @@
+"""Real faults in real ranks, on shared memory and on plain Gloo."""
+
+import pytest
+
+GLOO = {"OARLOCK_COLLECTIVES": "gloo"}
+both_transports = pytest.mark.parametrize("env", [{"OARLOCK_COLLECTIVES": "shm"}, GLOO], ids=["shm", "gloo"])
+
+
+def training(fault, timeout=600):
+    """Rank 1 meets the fault while the others wait for it in a backward pass."""
+    return f"""
+        dist.init_process_group(timeout=datetime.timedelta(seconds=600))
+        group = dist.new_group(timeout=datetime.timedelta(seconds={timeout}))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+        for step in range(5):
+            if rank == 1 and step == 3:
+                {fault}  # the fault
+            model(torch.ones(2)).sum().backward()  # the wait
+    """
+
+
+@both_transports
+@pytest.mark.parametrize(
+    ("fault", "kind", "code", "phrases"),
+    [
+        (
+            "raise ValueError('bad batch')",
+            "exception",
+            1,
+            ["ValueError: bad batch", "train.py:9", "Traceback"],
+        ),
+        ("os.kill(os.getpid(), 9)", "signal", 137, ["SIGKILL", "memory"]),
+        ("ctypes.string_at(0)", "signal", 139, ["SIGSEGV", "train.py:9", "# the fault"]),
+        ("sys.exit(0)", "exit", 1, ["exited while other ranks were waiting", "# the fault", "# the wait"]),
+        ("os._exit(0)", "exit", 1, ["exited while other ranks were waiting"]),
+        ("sys.exit(7)", "exit", 7, ["exited with code 7", "# the fault"]),
+    ],
+)
+def test_the_rank_that_ended_is_blamed_and_not_its_victims(job, env, fault, kind, code, phrases):
+    run = job(training(fault), 3, env=env).failed(kind, [1], *phrases)
+    assert run.report.exit_code == code
+    assert "Traceback" not in run.stderr(0) + run.stderr(1)
+
+
+def test_equal_tracebacks_are_shown_once_and_without_the_launchers_frames(job):
+    run = job("dist.init_process_group(); dist.barrier(); raise KeyError('same')", 3)
+    run.failed("exception", [0, 1, 2], "ranks 0-2 raised KeyError")
+    assert run.report.message.count("Traceback") == run.report.message.count('File "') == 1
+
+
+def test_the_users_line_is_given_for_an_error_inside_torch(job):
+    run = job("torch.nn.Linear(2, 2)(torch.ones(3))", 1).failed("exception", [0])
+    assert "train.py:4 in <module>" in run.report.message.splitlines()[1]
+
+
+def test_a_barrier_in_a_finally_block_does_not_hide_the_error(job):
+    source = """
+        dist.init_process_group()
+        try:
+            assert rank != 1, "the real cause"
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.barrier()
+    """
+    job(source).failed("exception", [1], "the real cause")
+
+
+def test_a_victim_that_catches_the_error_and_exits_is_still_a_victim(job):
+    source = """
+        dist.init_process_group()
+        if rank == 1:
+            sys.exit(0)
+        try:
+            dist.barrier()
+        except RuntimeError:
+            sys.exit(3)
+    """
+    job(source).failed("exit", [1])
+
+
+def test_text_that_json_cannot_carry_reaches_the_report(job):
+    job(r"raise OSError('\udc80 [bold]x[/]')", 1).failed("exception", [0], r"\udc80 [bold]x[/]")
+
+
+def test_a_rank_that_exits_before_joining_is_noticed(job):
+    job("if rank == 1: sys.exit()\ndist.init_process_group()").failed("exit", [1], "init_process_group")
+
+
+@both_transports
+@pytest.mark.parametrize(
+    ("odd", "call"),
+    [
+        ("dist.barrier()", "barrier("),
+        ("dist.all_reduce(torch.ones(1000))", "1000 x float32"),
+        ("dist.all_reduce(torch.ones(4, dtype=torch.int32))", "4 x int32"),
+    ],
+)
+def test_the_odd_one_out_is_the_culprit_of_a_mismatch(job, env, odd, call):
+    source = f"""
+        dist.init_process_group()
+        dist.barrier()
+        if rank == 1:
+            {odd}
+        else:
+            dist.all_reduce(torch.ones(4))
+    """
+    run = job(source, 3, env=env)
+    if env == GLOO:
+        # Gloo may abort any of the ranks, and their records with them.
+        assert run.report.kind == "mismatch"
+        assert 1 in run.report.culprits or "aborted" in run.report.message
+    else:
+        run.failed("mismatch", [1], call, "4 x float32", "train.py:7", "train.py:9")
+
+
+@both_transports
+def test_a_cycle_of_receives_is_a_deadlock(job, env):
+    source = "dist.init_process_group(); dist.recv(torch.ones(1), (rank + 1) % 3)"
+    job(source, 3, env=env).failed(
+        "deadlock", [0, 1, 2], "rank 0 -> rank 1 -> rank 2 -> rank 0", "train.py:4"
+    )
+
+
+@both_transports
+def test_a_deadlock_across_groups_spares_the_rank_that_only_waits_for_it(job, env):
+    source = """
+        dist.init_process_group()
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        if rank < 2:
+            dist.all_reduce(torch.ones(1), group=groups[rank])
+        dist.barrier()
+    """
+    job(source, 3, env=env).failed("deadlock", [0, 1])
+
+
+@both_transports
+def test_a_cycle_that_another_thread_will_break_is_not_a_deadlock(job, env):
+    source = """
+        dist.init_process_group()
+        if rank == 0:
+            threading.Timer(2, dist.send, (torch.ones(1), 1)).start()
+        dist.recv(torch.ones(1), 1 - rank)
+        if rank == 1:
+            dist.send(torch.ones(1), 0)
+    """
+    job(source, env=env).succeeded()
+
+
+def test_a_receive_posted_ahead_of_slow_work_is_no_wait(job):
+    source = """
+        dist.init_process_group()
+        pending = dist.irecv(torch.ones(1), 1 - rank)
+        time.sleep(1.5)
+        dist.send(torch.ones(1), 1 - rank)
+        pending.wait()
+    """
+    assert not job(source, stall_after=1).succeeded().notices
+
+
+@both_transports
+def test_a_stall_is_told_once_and_the_job_goes_on(job, env):
+    (notice,) = job(training("time.sleep(2)"), 3, env=env, stall_after=0.5).succeeded().notices
+    assert "rank 1 kept other ranks waiting" in notice
+    assert "time.sleep(2)  # the fault" in notice
+    assert "ranks 0, 2: waiting for rank 1 in all_reduce" in notice
+
+
+@pytest.mark.parametrize(
+    ("fault", "env", "phrase"),
+    [
+        ("time.sleep(600)", {}, "time.sleep(600)  # the fault"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", {}, "stopped"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", GLOO, "stopped"),
+        ("sum(range(10**12))", {}, "sum(range(10**12))  # the fault"),
+    ],
+)
+def test_a_wait_past_the_limit_fails_with_the_missing_ranks_state(job, fault, env, phrase):
+    job(training(fault), 3, env=env, wait=1).failed("timeout", [1], phrase, "# the wait")
+
+
+@both_transports
+def test_the_groups_own_timeout_gives_the_same_facts(job, env):
+    job(training("time.sleep(600)", timeout=2), 3, env=env).failed(
+        "timeout", [1], "# the fault", "# the wait"
+    )
+
+
+def test_a_chain_of_waits_is_followed_to_its_end(job):
+    source = """
+        dist.init_process_group()
+        time.sleep(600) if rank == 2 else dist.recv(torch.ones(1), rank + 1)
+    """
+    job(source, 3, wait=1).failed("timeout", [2])
+
+
+def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(job):
+    source = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        dist.init_process_group()
+        dist.barrier()
+        time.sleep(600) if rank == 0 else 1 / 0
+    """
+    job(source, grace_after_failure=0.2).failed("exception", [1])
