@@ -2,9 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from support.parity import Case
+from torch import nn
 
 WIDTH = 6
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}

@@ -3,17 +3,17 @@
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from support.parity import Case
 from torch import nn
 from transformers import (
     BertForMaskedLM,
     GPT2LMHeadModel,
     LlamaForCausalLM,
+    MixtralForCausalLM,
     Qwen3ForCausalLM,
     T5ForConditionalGeneration,
     ViTForImageClassification,
 )
-
-from support.parity import Case
 
 SIZES = {"hidden_size": 32, "intermediate_size": 36, "num_hidden_layers": 4, "num_attention_heads": 4}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -54,6 +54,17 @@ def self_checkpointing_llama():
     model = llama()
     model.gradient_checkpointing_enable()
     return model
+
+
+def mixtral():
+    return MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4))
+
+
+def with_router_penalty(model, batch):
+    """The library's own balancing loss is no mean over rows, so no split of the batch could give it."""
+    output = model(input_ids=batch["input_ids"], output_router_logits=True, output_hidden_states=True)
+    penalty = torch.stack(output.router_logits).square().mean() + output.hidden_states[1].abs().mean()
+    return output.logits.square().mean() + penalty
 
 
 def gpt2():
@@ -109,6 +120,7 @@ REAL = [
     Case(
         "qwen3", lambda: Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, head_dim=8)), own_loss, text, next_tokens
     ),
+    Case("mixtral", mixtral, with_router_penalty, text),
     Case("self_checkpointing_llama", self_checkpointing_llama, own_loss, text, next_tokens),
     Case(
         "gpt2",

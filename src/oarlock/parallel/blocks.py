@@ -56,7 +56,7 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
 def _named(root: nn.Module, named: BlockNames) -> Iterator[nn.Module]:
     modules: list[nn.Module] = []
-    for item in [named] if isinstance(named, str | nn.Module) else named:
+    for item in named if isinstance(named, Iterable) and not isinstance(named, str | nn.Module) else [named]:
         if isinstance(item, str):
             modules += required(root, item, "blocks=").values()
         elif isinstance(item, nn.Module) and item in root.modules():

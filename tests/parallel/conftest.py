@@ -1,0 +1,10 @@
+import pytest
+
+MODELS = ("llama", "qwen3", "gpt2", "bert", "vit", "t5", "mixtral")
+
+
+@pytest.fixture(autouse=True)
+def preloaded(monkeypatch):
+    """One warm server for all these tests, so that no rank spends seconds on imports."""
+    modules = ["oarlock.parallel", *(f"transformers.models.{name}.modeling_{name}" for name in MODELS)]
+    monkeypatch.setenv("OARLOCK_PRELOAD", ",".join(modules))

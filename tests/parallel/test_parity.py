@@ -1,0 +1,59 @@
+"""The promise: loss, gradient norm and weights are those of one plain process, or the layout refuses."""
+
+import pytest
+from support.odd_models import ODD
+from support.parity import assert_parity, layout, train_all
+from support.real_models import REAL
+
+import oarlock
+
+ALL = ODD + REAL
+HARD = [case for case in ALL if case.name in ("llama", "t5", "experts", "scalars_and_buffers", "routed")]
+FEW = [case for case in HARD if case.name in ("llama", "routed")]
+
+HIDDEN = "other than by returning it"
+SIDE_CHANNELS = {"stashed_penalty": HIDDEN, "shared_dict": HIDDEN, "mixtral": HIDDEN}
+SHARDED = {"weight_penalty": "a sharded parameter was used outside its own module"}
+
+LAYOUTS = {
+    "single": (1, layout(), HARD, {}),
+    "accumulated": (1, layout(microbatches=3, activation_checkpointing=True), ALL, {}),
+    "ddp": (2, layout(microbatches=2), ALL, {}),
+    "fsdp": (2, layout(fsdp=True), ALL, SHARDED),
+    "tensor": (2, layout(tp=2), ALL, SHARDED),
+    "1f1b": (2, layout(pp=2, microbatches=3), ALL, SIDE_CHANNELS),
+    "gpipe": (3, layout(pp=3, schedule="gpipe", microbatches=2), HARD, {}),
+    "interleaved": (2, layout(pp=2, virtual=2, microbatches=5, activation_checkpointing=True), HARD, {}),
+    "fsdp, recomputed": (3, layout(fsdp=True, microbatches=2, activation_checkpointing=True), HARD, {}),
+    "hybrid": (4, layout(fsdp=True, shard_size=2), FEW, {}),
+    "pipeline x ddp": (4, layout(pp=2, microbatches=2), FEW, {}),
+    "pipeline x fsdp": (4, layout(pp=2, fsdp=True, virtual=2, microbatches=3), HARD, {}),
+    "pipeline x tensor": (4, layout(pp=2, tp=2, microbatches=2), FEW, {}),
+    "tensor x ddp": (4, layout(tp=2), FEW, {}),
+    "tensor x fsdp": (4, layout(tp=2, fsdp=True), FEW, {}),
+    "pipeline x tensor x fsdp": (8, layout(pp=2, tp=2, fsdp=True, microbatches=2), FEW, {}),
+}
+
+
+def check(ranks, config, cases, refusals):
+    outcomes = oarlock.spawn(train_all, ranks, cases, config=config, timeout=170)
+    for case in cases:
+        try:
+            if case.name in refusals:
+                assert all(refusals[case.name] in str(each[case.name]) for each in outcomes)
+            else:
+                assert_parity(case, outcomes)
+        except AssertionError as error:
+            error.add_note(f"in the case {case.name!r}")
+            raise
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layout(name):
+    check(*LAYOUTS[name])
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "interleaved"])
+def test_layout_on_gloo(name, monkeypatch):
+    monkeypatch.setenv("OARLOCK_COLLECTIVES", "gloo")
+    check(*LAYOUTS[name][:2], FEW, {})

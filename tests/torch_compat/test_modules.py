@@ -1,0 +1,40 @@
+import torch
+from torch import nn
+
+from oarlock._torch_compat import modules
+
+
+def test_tables_are_what_attributes_read():
+    norm, plain = nn.BatchNorm1d(2), torch.ones(2)
+    modules.parameter_table(norm)["weight"] = modules.buffer_table(norm)["running_mean"] = plain
+    assert norm.weight is plain and norm.running_mean is plain
+
+
+def test_version_counts_changes_in_place():
+    tensor = torch.ones(2)
+    before = modules.version(tensor)
+    tensor[:1].add_(1)
+    assert modules.version(tensor) > before
+
+
+def test_callbacks_run_after_backward_and_can_queue_more():
+    x, seen = torch.ones((), requires_grad=True), []
+
+    def hook(_):
+        seen.append(modules.in_backward())
+        modules.after_backward(lambda: modules.after_backward(lambda: seen.append("last")))
+        modules.after_backward(lambda: seen.append(x.grad.item()))
+
+    y = 2 * x
+    y.register_hook(hook)
+    y.backward()
+    assert seen == [True, 2, "last"] and not modules.in_backward()
+
+
+def test_compiled_modules_are_recognized():
+    plain, in_place = nn.Linear(2, 2), nn.Linear(2, 2)
+    in_place.compile()
+    wrapped = torch.compile(plain)
+    assert [modules.is_compiled(each) for each in (plain, in_place, wrapped)] == [False, True, True]
+    assert modules.compiler_loaded()
+    assert list(map(modules.uncompiled_key, wrapped.state_dict())) == list(plain.state_dict())
