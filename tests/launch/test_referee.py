@@ -82,8 +82,18 @@ def test_text_that_json_cannot_carry_reaches_the_report(job):
     job(r"raise OSError('\udc80 [bold]x[/]')", 1).failed("exception", [0], r"\udc80 [bold]x[/]")
 
 
-def test_a_rank_that_exits_before_joining_is_noticed(job):
-    job("if rank == 1: sys.exit()\ndist.init_process_group()").failed("exit", [1], "init_process_group")
+@pytest.mark.parametrize("join", ["dist.init_process_group()", "import oarlock; oarlock.init()"])
+def test_a_rank_that_exits_before_joining_is_noticed(job, join):
+    job(f"if rank == 1: sys.exit()\n{join}").failed("exit", [1], "init_process_group", "train.py:5")
+
+
+def test_a_rank_that_exits_instead_of_making_a_group_is_noticed(job):
+    job("dist.init_process_group(); dist.barrier(); rank == 1 or dist.new_group()").failed("exit", [1])
+
+
+def test_a_rank_that_skips_new_group_is_shown_with_those_it_holds_up(job):
+    source = "dist.init_process_group(); rank == 1 or dist.new_group(); dist.barrier()"
+    job(source, wait=1).failed("timeout", [0, 1], "for rank 1 in new_group()", "for rank 0 in barrier()")
 
 
 @both_transports
@@ -126,6 +136,7 @@ def test_a_deadlock_across_groups_spares_the_rank_that_only_waits_for_it(job, en
     source = """
         dist.init_process_group()
         groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
         if rank < 2:
             dist.all_reduce(torch.ones(1), group=groups[rank])
         dist.barrier()

@@ -8,6 +8,7 @@ from oarlock.diagnosis.state import Call, States
 
 JOINING = "init_process_group()"
 """The `call` of a rank that waits for the others to join the job."""
+GROUPING = "new_group()"
 GLOO = "gloo:"
 """Starts the `group` of what was read from Gloo's flight recorder, or from a stack inside Gloo."""
 _NEED_EVERYONE = ("all_reduce(", "all_gather(", "barrier(", "reduce_scatter(")
@@ -79,20 +80,24 @@ class WaitGraph:
             rank = min((peer for peer in awaited if peer in among), default=None)
         return [] if rank is None else list(path)[path[rank] :]
 
-    def deserters(self) -> list[int]:
-        """Ranks that have exited, and that others certainly wait for."""
-        found: set[int] = set()
-        gone = {rank: state for rank, state in self.states.items() if state.exit_code == 0}
+    def deserters(self) -> dict[int, bool]:
+        """Ranks that have exited while others wait for them, each with whether it is certain that they do.
+
+        One that left during the making of a group may have done its part, with the others about to finish.
+        """
+        found: dict[int, bool] = {}
+        gone = {rank: state.ending for rank, state in self.states.items() if state.exit_code == 0}
         for wait in self.held.values() if gone else ():
             for rank in gone.keys() & self.missing(wait):
-                ending = gone[rank].ending
-                if wait.call == JOINING:
-                    certain = ending is not None and not ending.may_have_joined
-                else:
-                    certain = wait.sequence is not None and rank in self._reached[wait.group]
-                if certain:
-                    found.add(rank)
-        return sorted(found)
+                ending = gone[rank]
+                if wait.call == JOINING and ending:
+                    if not ending.may_have_joined:
+                        found[rank] = True
+                elif wait.call in (JOINING, GROUPING):
+                    found.setdefault(rank, False)
+                elif wait.sequence is not None and rank in self._reached[wait.group]:
+                    found[rank] = True
+        return found
 
 
 def first_mismatch(states: States) -> dict[int, Call]:

@@ -16,6 +16,8 @@ from oarlock.launch.messages import Look, Notice, Ruling, Update, Verdict
 WAIT_FOR_COMPANY = 0.25
 WAIT_FOR_CAUSE = 1.0
 BETWEEN_LOOKS = 0.25
+WAIT_FOR_GROUP = 2.0
+"""How long the making of a group may go on after one of its members has exited."""
 
 
 class Referee:
@@ -43,6 +45,7 @@ class Referee:
         self._timer = Timer()
         self._is_due = False
         self._failed_at: float | None = None
+        self._deserted_at = math.inf
         self._knot: Hashable = None
         self._stalls_told: set[Hashable] = set()
         self._is_over = False
@@ -122,8 +125,10 @@ class Referee:
         return all_ended or waited > (WAIT_FOR_COMPANY if has_timed_out else WAIT_FOR_CAUSE)
 
     def _certain_hang(self, blame: Blame) -> Report | None:
-        if deserters := blame.graph.deserters():
-            return blame.desertion(deserters)
+        deserters, now = blame.graph.deserters(), time.monotonic()
+        self._deserted_at = min(self._deserted_at, now) if deserters else math.inf
+        if any(deserters.values()) or now - self._deserted_at > WAIT_FOR_GROUP:
+            return blame.desertion(sorted(deserters))
         # Ranks are seen at different moments. Two looks in a row that agree show that all waits held at once.
         knot = blame.graph.knot()
         waits = ((rank, wait) for rank in knot for wait in self.states[rank].sighting.waits)

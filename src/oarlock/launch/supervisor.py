@@ -34,7 +34,7 @@ class Supervisor:
         self._loop, self._tell = loop, tell
         self._look = 0
         self._lookers: list[Callable[[], object]] = []
-        self._is_stopping = False
+        self._is_stopping = self._is_closed = False
         self.workers: list[Worker] = []
         self._status = StatusServer(loop, job, placement, self._look_for_status)
         try:
@@ -60,7 +60,7 @@ class Supervisor:
 
     def answer(self, look: int) -> None:
         """Looks at every rank for the referee."""
-        self._look_then(lambda: self._tell(Update(list(self.states.values()), look)))
+        self._look_then(lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look)))
 
     def interrupt(self, number: int, *, spare_ending: bool = False) -> None:
         """Asks the ranks to end. With `spare_ending`, those in their exit hooks are left to finish."""
@@ -69,7 +69,7 @@ class Supervisor:
             worker.interrupt(number, spare_if_ending=spare_ending)
 
     def close(self) -> None:
-        self._is_stopping = True
+        self._is_stopping = self._is_closed = True
         self._status.close()
         processes = [worker.process for worker in self.workers]
         try:
@@ -103,13 +103,13 @@ class Supervisor:
         return [worker for worker in self.workers if worker.answered < look and worker.process.is_running]
 
     def _insist(self, look: int) -> None:
-        if self._lookers and not self._is_stopping:
+        if self._lookers and not self._is_closed:
             for worker in self._unanswered(look):
                 worker.ask_without_gil()
             self._loop.after(DUMP_TIME, partial(self._give_up, look))
 
     def _give_up(self, look: int) -> None:
-        if not self._is_stopping:
+        if not self._is_closed:
             for worker in self._unanswered(look):
                 worker.give_up(look)
             self._finish_look()
@@ -121,7 +121,6 @@ class Supervisor:
                 callback()
 
     def _on_change(self, worker: Worker) -> None:
-        if self._is_stopping:
-            return
-        self._tell(Update([worker.state]))
+        if not self._is_stopping:
+            self._tell(Update([worker.state]))
         self._finish_look()

@@ -1,6 +1,7 @@
 """Hooks on a script's import of torch, which is real in a fresh interpreter and only a look-up in a fork."""
 
 import builtins
+import faulthandler
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from oarlock.launch.process import child
 from oarlock.launch.process.variables import import_time_changes
+from oarlock.launch.rank.watcher import STACK_SIGNAL
 
 
 def after_torch_import(callback: Callable[[], None]) -> None:
@@ -80,6 +82,7 @@ def restart_if_variables_change() -> None:
                     "fresh interpreter; `--start-method spawn` does that from the start",
                     file=sys.stderr,
                 )
+                faulthandler.unregister(STACK_SIGNAL)
                 child.start_afresh(before)
         return real_import(name, globals, locals, fromlist, level)
 

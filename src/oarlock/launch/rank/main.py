@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import os
 import pickle
+import signal
 import sys
 from types import TracebackType
 
@@ -18,6 +19,8 @@ def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: i
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpu = int(os.environ["LOCAL_RANK"])
     faulthandler.enable(dump_file)
+    # Where the handler is gone, as at exit, a late request for the stacks must not kill the rank.
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
     faulthandler.register(STACK_SIGNAL, dump_file)
     watcher = Watcher(channel)
     atexit.register(watcher.stop)

@@ -20,7 +20,7 @@ from oarlock._torch_compat.launch import flight_records, live_groups
 from oarlock.backend import transport_of
 from oarlock.diagnosis.activity import Wait
 from oarlock.diagnosis.state import Call
-from oarlock.diagnosis.waits import GLOO, JOINING
+from oarlock.diagnosis.waits import GLOO, GROUPING, JOINING
 
 RECENT_CALLS = 16
 STILL_AFTER = 0.7
@@ -149,11 +149,14 @@ class NativeProbe:
             name = frame.f_code.co_name
             if frame.f_code.co_filename != _C10D:
                 continue
-            arguments = frame.f_locals
-            if name == "init_process_group" and arguments.get("world_size") in (-1, len(self._world)):
+            if name == "init_process_group" and frame.f_locals.get("world_size") in (-1, len(self._world)):
                 return self._wait("job", self._world, JOINING, thread=self._main, sequence=0)
+            if name == "new_group":
+                members = tuple(sorted(frame.f_locals.get("ranks") or self._world))
+                wait = self._wait(f"new:{hash(members)}", members, GROUPING, thread=self._main, sequence=0)
+                return replace(wait, progress=len(self._members))
             if name in ("recv", "send") and frame is innermost:
-                return self._transfer(name, arguments)
+                return self._transfer(name, frame.f_locals)
         return None
 
     def _transfer(self, name: str, arguments: dict[str, Any]) -> Wait | None:
