@@ -66,8 +66,9 @@ def test_a_loop_goes_on_after_a_break_and_a_finished_one_starts_new_epochs(alone
     assert rows(islice(batches, 1)) + rows(batches) + rows(batches) == rows(Batches(range(10), 4, epochs=2))
 
 
-def test_every_sample_ignores_the_position_and_leaves_it(alone):
-    batches = Batches(range(5), 2, epochs=3, shuffle=False, drop_last=True)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_every_sample_ignores_the_position_and_leaves_it(alone, options):
+    batches = Batches(range(5), 2, epochs=3, shuffle=False, drop_last=True, **options)
     loop = iter(batches)
     next(loop)
     assert rows(every_sample(batches)) == [[0, 1], [2, 3], [4]]
@@ -85,6 +86,43 @@ def test_a_resume_at_any_step_repeats_the_rest_and_reads_nothing_else(alone):
         assert after.step == stop
         assert rows(after) == whole[stop:]
         assert dataset.read == [row[0] for batch in whole[stop:] for row in batch]
+
+
+def test_a_running_loop_follows_a_load(alone):
+    batches = Batches(range(10), 4, epochs=2)
+    loop = iter(batches)
+    next(loop)
+    state = batches.state_dict()
+    ahead = rows(islice(loop, 3))
+    batches.load_state_dict(state)
+    assert (rows(loop)[:3], batches.step) == (ahead, 6)
+
+
+def test_a_data_set_may_make_whole_batches(alone):
+    class Table:
+        def __len__(self):
+            return 3
+
+        def __getitems__(self, indices):
+            return torch.tensor(indices), -torch.tensor(indices)
+
+    (batch,) = Batches(Table(), 3, shuffle=False, collate_fn=lambda batch: batch)
+    assert rows(batch) == [[0, 1, 2], [0, -1, -2]]
+
+
+def test_ranks_share_out_one_processs_batches_and_may_get_no_rows():
+    def read(world):
+        def collate(samples):
+            return {"x": torch.stack(samples), "names": [f"sample {int(x[0])}" for x in samples]}
+
+        return list(Batches(Augmented(7), 5, epochs=2, collate_fn=collate))
+
+    (whole,) = oarlock.spawn(read, 1, timeout=120)
+    shares = oarlock.spawn(read, 3, timeout=120)
+    for batch, *parts in zip(whole, *shares, strict=True):
+        assert torch.equal(torch.cat([part["x"] for part in parts]), batch["x"])
+        assert [name for part in parts for name in part["names"]] == batch["names"]
+    assert [tuple(batch["x"].shape) for batch in shares[2]] == [(1, 4), (0, 4)] * 2
 
 
 def test_a_finished_run_stays_finished_unless_it_is_given_more_epochs(alone):

@@ -162,7 +162,7 @@ def test_the_weights_alone_load_into_a_plain_module_and_leave_the_streams(tmp_pa
 def test_wrapped_modules_keep_their_own_keys(tmp_path):
     with oarlock.init():
         saved = nn.Linear(2, 2)
-        oarlock.save(tmp_path, nn.parallel.DistributedDataParallel(saved))
+        oarlock.save(tmp_path, torch.compile(nn.parallel.DistributedDataParallel(saved), backend="eager"))
         loaded = nn.Linear(2, 2)
         oarlock.load(tmp_path, torch.compile(loaded, backend="eager"))
         assert_identical(loaded.state_dict(), saved.state_dict())

@@ -49,6 +49,7 @@ def test_the_file_has_the_modules_own_keys_and_damage_is_told(tmp_path, capsys):
         assert main(["export", str(tmp_path), str(out), *flags]) == 0
         assert_identical(load_file(out), module.state_dict())
 
+    assert out.stat().st_mode == (tmp_path / "oarlock-000001" / "manifest.json").stat().st_mode
     printed = capsys.readouterr()
     assert "oarlock-000002/rank-00000.bin has 0 bytes" in printed.err
     assert "exporting" in printed.err

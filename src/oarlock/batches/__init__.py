@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
-from oarlock.batches.reader import Reader, Share, unchanged
+from oarlock.batches.loader import Loader, Share
 from oarlock.errors import CheckpointError, ConfigError
 from oarlock.world import current_world
 
@@ -59,23 +58,12 @@ class Batches:
         self._position = 0  # in samples of this epoch, so that it means the same under another batch size
         self._rounds = 0  # loops that ran to their end before the present one
         self._ended = False
+        self._moves = 0  # tells a running loop that a load, or another loop, has moved the position
 
-        reader = Reader(
-            dataset,
-            loader_options.pop("collate_fn", None) or default_collate,
-            loader_options.pop("worker_init_fn", None),
-        )
-        self._sampler = _Sampler()
-        self._loader = DataLoader(
-            reader,
-            batch_size=None,
-            sampler=self._sampler,
-            collate_fn=unchanged,
-            worker_init_fn=reader.start_worker,
-            # Without one of its own, a loader draws from the global stream whenever an epoch starts.
-            generator=torch.Generator().manual_seed(_mix("workers", self._seed, self._replica)),
-            **loader_options,
-        )
+        workers_seed = _mix("workers", self._seed, self._replica)
+        self._loader = Loader(dataset, workers_seed, **loader_options)
+        # Persistent workers serve one loop at a time, and `every_sample` may be called from within one.
+        self._side_loader = Loader(dataset, workers_seed, **loader_options)
 
     @property
     def step(self) -> int:
@@ -95,13 +83,20 @@ class Batches:
         if self._ended:
             self._rounds += 1
             self._ended = False
-        for epoch in range(self._epoch, (self._rounds + 1) * self._epochs):
-            starts = self._starts(self._position if epoch == self._epoch else 0, self._drop_last)
-            for batch, start in zip(self._read(epoch, starts), starts, strict=True):
+        while True:
+            epoch, starts = self._epoch, self._starts(self._position, self._drop_last)
+            if not starts:
+                epoch, starts = epoch + 1, self._starts(0, self._drop_last)
+            if epoch >= (self._rounds + 1) * self._epochs:
+                break
+            for batch, start in zip(self._loader.read(self._shares(epoch, starts)), starts, strict=True):
                 self._step += 1
                 self._epoch = epoch
                 self._position = self._size if start == starts[-1] else start + self._batch_size
+                self._moves = moves = self._moves + 1
                 yield batch
+                if self._moves != moves:
+                    break
         self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,6 +112,7 @@ class Batches:
         self._position = position_in(self, state)
         self._step, self._epoch, self._rounds = state["step"], state["epoch"], state["rounds"]
         self._ended = False
+        self._moves += 1
 
     def _order(self) -> dict[str, Any]:
         """What decides the order of an epoch."""
@@ -124,12 +120,6 @@ class Batches:
 
     def _starts(self, position: int, drop_last: bool) -> range:
         return range(position, self._size - (self._batch_size - 1 if drop_last else 0), self._batch_size)
-
-    def _read(self, epoch: int, starts: range) -> Iterator[Any]:
-        if not starts:
-            return iter(())
-        self._sampler.shares = self._shares(epoch, starts)
-        return iter(self._loader)
 
     def _shares(self, epoch: int, starts: range) -> Iterator[Share]:
         # NumPy has frozen RandomState's results, so a checkpoint's position keeps its meaning for good.
@@ -145,7 +135,7 @@ class Batches:
 
 def every_sample(batches: Batches) -> Iterator[Any]:
     """This rank's rows of one whole epoch, the last batch included. The position stays where it is."""
-    return batches._read(0, batches._starts(0, drop_last=False))
+    return batches._side_loader.read(batches._shares(0, batches._starts(0, drop_last=False)))
 
 
 def position_in(batches: Batches, state: Mapping[str, Any]) -> int:
@@ -163,15 +153,6 @@ def position_in(batches: Batches, state: Mapping[str, Any]) -> int:
             f"{', '.join(changes)}. Use the same data and seed, or a checkpoint from the end of an epoch."
         )
     return int(state["position"])
-
-
-class _Sampler:
-    """Lets one DataLoader, and so its persistent workers, serve every epoch."""
-
-    shares: Iterator[Share]
-
-    def __iter__(self) -> Iterator[Share]:
-        return self.shares
 
 
 def _mix(*parts: object) -> int:

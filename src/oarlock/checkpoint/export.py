@@ -34,16 +34,24 @@ def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]
     weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
     done, total = 0, sum(tensor.nbytes for _, tensor in incoming.targets)
     for name, tensor in incoming.targets:
-        chunks.read(checkpoint, contents.tensors, [(name, tensor)])
+        try:
+            chunks.read(checkpoint, contents.tensors, [(name, tensor)])
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot read {checkpoint}, which a job may have replaced: {error}"
+            ) from error
         done += tensor.nbytes
         report(done, total)
 
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode
         save_file(weights, partial, metadata={"format": "pt"})
+        partial.chmod(mode)  # safetensors makes the file private, whatever the umask.
         partial.replace(out)
-    except (OSError, SafetensorError) as error:
+    except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise CheckpointError(f"cannot write {out}: {error}") from error
     finally:
         if partial.exists():

@@ -25,13 +25,9 @@ class ModelEntry:
             model = uncompiled(model)
         self.synced = isinstance(model, ParallelModel | DistributedDataParallel)
         """Whether ranks that hold the same parameter are sure to agree on its values."""
-        self.state = state_of(
-            uncompiled(model.module) if isinstance(model, DistributedDataParallel) else model
-        )
-
-        if not isinstance(model, ParallelModel) and (
-            meta := self.state.shapes.keys() - self.state.tensors.keys()
-        ):
+        self.state = state_of(model.module if isinstance(model, DistributedDataParallel) else model)
+        meta = self.state.shapes.keys() - self.state.tensors.keys()
+        if meta and not isinstance(model, ParallelModel):
             raise CheckpointError(
                 f"{min(meta)} is on the meta device, which holds no values; under a pipeline, pass what "
                 "parallelize returned"
@@ -72,7 +68,7 @@ class ModelEntry:
         module = self.state.module
         live = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
         if any(id(value) not in live for value in state.values()):
-            module.load_state_dict(state, strict=False)
+            self.state.load(state)
 
 
 def _is_extra_state(key: str, value: object) -> bool:

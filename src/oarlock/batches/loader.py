@@ -7,12 +7,12 @@ they were.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from oarlock.batches.nested import take_rows
 
@@ -48,7 +48,38 @@ _STREAMS = (
 )
 
 
-class Reader(Dataset[Any]):
+class Loader:
+    """A DataLoader, with its workers, that is told at each epoch which shares to read."""
+
+    def __init__(self, dataset: Any, workers_seed: int, **options: Any) -> None:
+        reader = _Reader(
+            dataset, options.pop("collate_fn", None) or default_collate, options.pop("worker_init_fn", None)
+        )
+        self._sampler = _Sampler()
+        self._loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self._sampler,
+            collate_fn=_unchanged,
+            worker_init_fn=reader.start_worker,
+            # Without one of its own, a loader draws from the global stream whenever an epoch starts.
+            generator=torch.Generator().manual_seed(workers_seed),
+            **options,
+        )
+
+    def read(self, shares: Iterator[Share]) -> Iterator[Any]:
+        self._sampler.shares = shares
+        return iter(self._loader)
+
+
+class _Sampler:
+    shares: Iterator[Share]
+
+    def __iter__(self) -> Iterator[Share]:
+        return self.shares
+
+
+class _Reader(Dataset[Any]):
     """The data set that the DataLoader sees: its keys are shares, and its items whole batches."""
 
     def __init__(
@@ -76,11 +107,13 @@ class Reader(Dataset[Any]):
                 stream.set_state(state)
         return take_rows(batch, 0, 0) if share.empty else batch
 
-    def _samples(self, share: Share) -> list[Any]:
+    def _samples(self, share: Share) -> Any:
         for stream in _STREAMS:
             stream.seed(share.seed)
         fresh = [stream.get_state() for stream in _STREAMS]
         samples = self._fetch(share.indices[:1])
+        if not (isinstance(samples, list) and len(samples) == 1):
+            return self._fetch(share.indices)  # Its __getitems__ makes whole batches, which cannot be joined.
         # Seeding costs more than reading a small sample, so the first shows which streams need it.
         drawn = [s for s, state in zip(_STREAMS, fresh, strict=True) if not s.equal(state, s.get_state())]
         if not drawn:
@@ -91,12 +124,12 @@ class Reader(Dataset[Any]):
             samples += self._fetch([index])
         return samples
 
-    def _fetch(self, indices: Sequence[int]) -> list[Any]:
+    def _fetch(self, indices: list[int]) -> Any:
         if indices and (fetch_many := getattr(self.dataset, "__getitems__", None)):
-            return list(fetch_many(indices))
+            return fetch_many(indices)
         return [self.dataset[index] for index in indices]
 
 
-def unchanged(batch: Any) -> Any:
+def _unchanged(batch: Any) -> Any:
     """The DataLoader's collate_fn. Its default would turn tuples into lists and arrays into tensors."""
     return batch
