@@ -1,44 +1,27 @@
-"""Moves tensors' bytes to and from the data files.
-
-torch.distributed.checkpoint plans which rank writes each shard, and which parts of the stored shards make up
-a rank's shards under another layout. Its own files are pickles, so the storage is ours.
-"""
+"""Moves tensors' bytes to and from the data files."""
 
 import ctypes
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import (
-    ChunkStorageMetadata,
-    DefaultSavePlanner,
-    Metadata,
-    ReadItem,
-    SavePlan,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.default_planner import (
-    create_default_local_load_plan,
-    create_default_local_save_plan,
-)
-from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.tensor import DTensor
 
-from oarlock.checkpoint.manifest import Chunk, Damaged, File, StoredTensor, data_file_name
-from oarlock.checkpoint.values import dtype_named, name_of
+from oarlock.checkpoint.manifest import Chunk, Damaged, File, StoredTensor
+from oarlock.checkpoint.shards import overlaps
+from oarlock.checkpoint.values import dtype_named
 
 # Small enough to be still in the cache when its checksum is taken.
 _PIECE_BYTES = 1 << 20
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    """For use under no_grad, where it costs nothing."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -50,35 +33,6 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     view = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
     vars(view)["owner"] = dense
     return memoryview(view).cast("B")
-
-
-def offer(tensors: dict[str, torch.Tensor]) -> SavePlan:
-    """The shards that this rank could write."""
-    plan = create_default_local_save_plan(tensors, is_coordinator=True)
-    # An empty shard can have the offsets of a real one, and would then pass for its copy.
-    wanted = [item for item in plan.items if _holds_elements_or_none_exist(tensors[item.index.fqn])]
-    return replace(plan, items=wanted)
-
-
-def _holds_elements_or_none_exist(tensor: torch.Tensor) -> bool:
-    return local_part(tensor).numel() > 0 or tensor.numel() == 0
-
-
-def assign(offers: list[SavePlan]) -> tuple[list[list[str]], dict[str, StoredTensor]]:
-    """Gives each shard to one rank that has it. Returns the names that each writes, and where all will be."""
-    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(offers)
-    stored: dict[str, StoredTensor] = {}
-    for rank, plan in enumerate(plans):
-        start = 0
-        for item in plan.items:
-            assert item.tensor_data is not None
-            box, dtype = item.tensor_data.chunk, item.tensor_data.properties.dtype
-            entry = stored.setdefault(
-                item.index.fqn, StoredTensor(name_of(dtype), list(item.tensor_data.size), [])
-            )
-            entry.chunks.append(Chunk(list(box.offsets), list(box.sizes), data_file_name(rank), start))
-            start += box.sizes.numel() * dtype.itemsize
-    return [[item.index.fqn for item in plan.items] for plan in plans], stored
 
 
 def write(path: Path, blocks: Iterable[memoryview]) -> File:
@@ -112,25 +66,16 @@ def verify(path: Path, expected: File) -> None:
         raise Damaged(f"{path} has been altered: its checksum is wrong")
 
 
+@torch.no_grad()
 def read(
     checkpoint: Path, stored: Mapping[str, StoredTensor], targets: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
     """Fills this rank's part of each target with the stored tensor of that name."""
     for name, target in targets:
         entry = stored[name]
-        chunks = {torch.Size(chunk.offsets): chunk for chunk in entry.chunks}
-        for item in _overlaps(name, entry, target):
-            assert item.storage_index.offset is not None
+        for chunk, item in overlaps(entry, target):
             box = _narrow(local_part(target), item.dest_offsets, item.lengths)
-            chunk = chunks[item.storage_index.offset]
             _read_box(checkpoint, chunk, dtype_named(entry.dtype), item.storage_offsets, box)
-
-
-def _overlaps(name: str, entry: StoredTensor, target: torch.Tensor) -> Iterator[ReadItem]:
-    boxes = [ChunkStorageMetadata(torch.Size(c.offsets), torch.Size(c.shape)) for c in entry.chunks]
-    described = TensorStorageMetadata(TensorProperties(target.dtype), torch.Size(entry.shape), boxes)
-    plan = create_default_local_load_plan({name: target}, Metadata({name: described}))
-    return (item for item in plan.items if item.lengths.numel())
 
 
 def _narrow(tensor: torch.Tensor, offsets: Iterable[int], lengths: Iterable[int]) -> torch.Tensor:

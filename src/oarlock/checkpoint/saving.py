@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch.distributed.checkpoint import SavePlan
 
-from oarlock.checkpoint import chunks, folder
+from oarlock.checkpoint import chunks, folder, shards
 from oarlock.checkpoint.manifest import File, Manifest, StoredObject, data_file_name
 from oarlock.checkpoint.objects import entries_of
 from oarlock.checkpoint.ranks import Ranks
@@ -48,7 +47,7 @@ def save(path: str | os.PathLike[str], *objects: Any, keep: int = 2, wait: bool 
 class _Offer(NamedTuple):
     states: dict[str, tuple[str, bytes]]
     """For each object, its type and its state as JSON."""
-    shards: SavePlan
+    tensors: shards.Offer
 
 
 class _Save:
@@ -60,6 +59,7 @@ class _Save:
         self._partial = path
         self._manifest = Manifest(layout_of(world), {}, {}, {})  # only rank 0 fills it in
 
+    @torch.no_grad()
     def prepare(self, ranks: Ranks, objects: tuple[Any, ...]) -> list[torch.Tensor]:
         """Returns the shards that this rank is to write, in order."""
         outgoing = Outgoing(alone=ranks.size == 1)
@@ -81,7 +81,7 @@ class _Save:
         entries, models = entries_of(objects)
         entries.append(StreamsEntry(models, self._world.device, set()))
         states = {entry.name: (entry.type, msgspec.json.encode(entry.encode(outgoing))) for entry in entries}
-        return _Offer(states, chunks.offer(outgoing.tensors))
+        return _Offer(states, shards.offer(outgoing.tensors, passing=outgoing.named_by_content))
 
     def _assign(self, offers: list[_Offer]) -> list[tuple[str, list[str]]]:
         for rank, offer in enumerate(offers):
@@ -92,7 +92,7 @@ class _Save:
             distinct: dict[bytes, int] = {}
             indices = [distinct.setdefault(offer.states[name][1], len(distinct)) for offer in offers]
             self._manifest.objects[name] = StoredObject(kind, [*map(msgspec.Raw, distinct)], indices)
-        shares, self._manifest.tensors = chunks.assign([offer.shards for offer in offers])
+        shares, self._manifest.tensors = shards.assign([offer.tensors for offer in offers])
         name = folder.begin(self._path)
         return [(name, share) for share in shares]
 

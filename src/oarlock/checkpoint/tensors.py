@@ -19,6 +19,7 @@ class Outgoing:
 
     def __init__(self, alone: bool) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.named_by_content: set[str] = set()
         self._alone = alone
 
     def add(self, where: str, tensor: torch.Tensor, *, synced: bool = False) -> str:
@@ -36,6 +37,7 @@ class Outgoing:
             digest = hashlib.sha256(repr((tensor.shape, tensor.dtype)).encode())
             digest.update(bytes_of(tensor))
             where += f"#{digest.hexdigest()[:16]}"
+            self.named_by_content.add(where)
         while self.tensors.setdefault(where, tensor) is not tensor:
             where += "'"  # as for the keys 1 and "1"
         return where
