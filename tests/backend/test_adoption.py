@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -116,6 +117,33 @@ def test_the_default_group_can_be_made_again(world, tmp_path):
         dist.init_process_group(backend, f"file://{tmp_path}/{attempt}", rank=world.rank, world_size=2)
         assert transport_of(dist.group.WORLD) == "shm"
         check(Case("all_reduce"))
+
+
+@pytest.mark.parametrize("mode", ["shm", "gloo"])
+def test_the_default_group_can_be_made_again_on_one_store(mode, monkeypatch):
+    def start_over(world):
+        world.close()
+        for _ in range(4):
+            time.sleep(0.02 * world.rank)  # so that the other finds our last address
+            dist.init_process_group("gloo")
+            check(Case("all_reduce"))
+            dist.destroy_process_group()
+
+    monkeypatch.setenv("OARLOCK_COLLECTIVES", mode)
+    oarlock.spawn(start_over, 2, timeout=60)
+
+
+@pytest.mark.parametrize("mode", ["shm", "gloo"])
+def test_a_file_store_is_removed_in_the_end(mode, monkeypatch, tmp_path):
+    def use_a_file(world):
+        world.close()
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=world.rank, world_size=2)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    monkeypatch.setenv("OARLOCK_COLLECTIVES", mode)
+    oarlock.spawn(use_a_file, 2, timeout=60)
+    assert not (tmp_path / "store").exists()
 
 
 @pytest.mark.ranks(2)

@@ -17,9 +17,11 @@ from support.collectives import (
     MOVING,
     REDUCING,
     Case,
+    all_gather_single,
     check,
     group_on_hosts,
     premul_sum,
+    reduce_scatter_single,
     reductions_for,
     start,
 )
@@ -275,3 +277,43 @@ def test_pytorchs_shorthands(world):
     group.broadcast(tensor, 1).wait()
     group.barrier().wait()
     assert tensor.tolist() == [16, 16]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_inputs_that_overlap_the_output(world, hosts):
+    group, count = group_on_hosts(hosts), 200_000
+    numbers = torch.arange(2.0 * count)
+    middle = slice(count // 2, count // 2 + count)
+
+    tensor = numbers + world.rank
+    all_gather_single(tensor, tensor[middle], group)
+    assert torch.equal(tensor, torch.cat([numbers[middle], numbers[middle] + 1]))
+
+    tensor = numbers.clone()
+    reduce_scatter_single(tensor[middle], tensor, group=group)
+    assert torch.equal(tensor[middle], 2 * numbers.chunk(2)[world.rank])
+
+    pieces = list(numbers.clone().chunk(2))
+    dist.scatter(pieces[1], pieces if world.rank == 0 else None, 0, group)
+    assert torch.equal(pieces[1], numbers.chunk(2)[world.rank])
+
+    tied = torch.ones(4)
+    group.allreduce_coalesced([tied, tied, tied[1:]], dist.AllreduceCoalescedOptions()).wait()
+    assert tied.tolist() == [2] * 4
+
+
+@pytest.mark.ranks(2)
+def test_a_barrier_or_a_wait_finds_everything_in_place(world):
+    for turn in range(50):
+        time.sleep(0.001 * (turn % 2 == world.rank))
+        strided, tensor = torch.ones(300, 300).t(), torch.ones(2)
+        dist.all_reduce(strided, async_op=True)
+        dist.barrier()
+        assert (strided == 2).all()
+
+        time.sleep(0.001 * (turn % 2 == world.rank))
+        work = dist.all_reduce(tensor, async_op=True)
+        work.get_future().then(lambda future: future.value()[0].neg_())
+        work.wait()
+        assert tensor.tolist() == [-2, -2]

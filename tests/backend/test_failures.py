@@ -122,6 +122,28 @@ def test_bad_arguments_are_refused_and_the_group_goes_on(world):
     check(Case("all_reduce"))
 
 
+@pytest.mark.ranks(2)
+def test_a_call_that_one_rank_refuses_is_a_mismatch(world):
+    with pytest.raises(
+        CollectiveError, match=["rank 1: all_gather.arguments that it", "needs 3"][world.rank]
+    ):
+        dist.all_gather([ones(2), ones(2)], ones(2 + world.rank))
+    with pytest.raises(CollectiveError, match="do not match"):
+        dist.all_gather([ones(2), ones(2)], ones(2))
+
+
+@pytest.mark.ranks(3)
+def test_another_host_hears_that_a_rank_has_left(world):
+    group = group_on_hosts("aab")
+    if world.rank == 1:
+        dist.destroy_process_group(group)
+    else:
+        with pytest.raises(CollectiveError, match="rank 1 closed the group"):
+            dist.barrier(group)
+        assert activity.last_failure().culprits == (1,)
+    dist.barrier()
+
+
 @pytest.mark.ranks(3)
 def test_each_collective_gives_up_on_an_absent_rank(world):
     for collective in MOVING + REDUCING:

@@ -1,4 +1,5 @@
 import random
+import signal
 import time
 
 import pytest
@@ -108,3 +109,19 @@ def test_a_receive_refuses_another_count_or_dtype(world, sent):
     assert not got.any()
     dist.recv(got, 0)
     assert got.all()
+
+
+@pytest.mark.ranks(2)
+def test_an_interrupted_receive_takes_no_message(world):
+    first, second = torch.zeros(1), torch.zeros(1)
+    if world.rank == 1:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(KeyboardInterrupt):
+            dist.recv(first, 0)
+    dist.barrier()
+    if world.rank == 0:
+        dist.send(torch.ones(1), 1)
+    else:
+        dist.recv(second, 0)
+        assert (first.item(), second.item()) == (0, 1)

@@ -1,6 +1,7 @@
 """What runs on Gloo runs on shared memory, with the same result."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -53,12 +54,16 @@ def joined(group):
     return weights
 
 
-def reentrant(group):
+def reentrant(group, index):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
-            return checkpoint(self[2], self[1](self[0](x)), use_reentrant=True)
+            for layer in self:
+                recomputed = layer is self[index]
+                x = checkpoint(layer, x.requires_grad_(), use_reentrant=True) if recomputed else layer(x)
+            return x
 
-    return train(DistributedDataParallel(Checkpointed(*network()), process_group=group, bucket_cap_mb=1e-5))
+    model = Checkpointed(*network())
+    return train(DistributedDataParallel(model, process_group=group, bucket_cap_mb=1e-5))
 
 
 def zero(group):
@@ -136,11 +141,13 @@ FEATURES = {
     "ddp": lambda group: train(ddp(group, bucket_cap_mb=1e-5, gradient_as_bucket_view=True)),
     "ddp with unused parameters": lambda group: train(ddp(group, find_unused_parameters=True)),
     "ddp with a static graph": lambda group: train(ddp(group, static_graph=True)),
+    "ddp that ends in a nested backward": lambda group: reentrant(group, 0),
+    "ddp that begins in a nested backward": lambda group: reentrant(group, 2),
     "fp16 hook": lambda group: with_hook(group, group, default_hooks.fp16_compress_hook),
     "fsdp": lambda group: train(fully_shard(network(), mesh=DeviceMesh.from_group(group, "cpu"))),
     **{
         feature.__name__: feature
-        for feature in (power_sgd, joined, reentrant, zero, tensor_parallel, redistributed, functionals)
+        for feature in (power_sgd, joined, zero, tensor_parallel, redistributed, functionals)
     },
     **{feature.__name__: feature for feature in (compiled, pipelined, sparse)},
 }
@@ -189,3 +196,18 @@ def test_fake_tensors_wait_for_nobody(world):
     tensor = torch.ones(1)
     dist.all_reduce(tensor)
     assert tensor == 2
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_whose_callbacks_start_collectives_keeps_their_order(world):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(
+        nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))), bucket_cap_mb=1e-5
+    )
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    model.register_forward_hook(lambda *_: time.sleep(0.02 * world.rank))
+    weights = torch.stack(train(model, steps=5))
+    first = weights.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(weights, first)

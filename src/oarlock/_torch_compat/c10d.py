@@ -93,8 +93,10 @@ def missing_name() -> str | None:
     return missing[0] if missing else None
 
 
-def intercept_new_groups(adopt: Adopter) -> None:
+def intercept_new_groups(adopt: Adopter, renew: Callable[[dist.Store], dist.Store]) -> None:
     """Has `adopt(request, make_stock_group)` decide on every group that is made from now on.
+
+    The store of a default group with Gloo in it first goes through `renew`.
 
     `register_backend("gloo", ...)` is ignored, and under another name PyTorch refuses what it allows
     Gloo alone. Every way to make a group ends in the helper that is wrapped here.
@@ -107,15 +109,18 @@ def intercept_new_groups(adopt: Adopter) -> None:
         given = signature.bind(*args, **kwargs).arguments
         if given["group_rank"] is None:  # this rank is not a member
             return helper(*args, **kwargs)
+        backends = c10d.BackendConfig(given["backend"]).get_device_backend_map()
+        if not given["global_ranks_in_group"] and backends.get("cpu") == "gloo":
+            given["store"] = renew(given["store"])
         request = GroupRequest(
             name=given["group_name"],
             rank=given["group_rank"],
             members=tuple(given["global_ranks_in_group"] or range(given["group_size"])),
-            backends=c10d.BackendConfig(given["backend"]).get_device_backend_map(),
+            backends=backends,
             store=given["store"],
             timeout=given["timeout"],
         )
-        group = adopt(request, lambda: helper(*args, **kwargs)[0])
+        group = adopt(request, lambda: helper(**given)[0])
         return group, c10d._world.pg_map[group][1] if isinstance(group, dist.ProcessGroup) else None
 
     c10d._new_process_group_helper = helper_with_adoption
@@ -174,8 +179,18 @@ def hide_from_dynamo(function: FunctionType) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def is_in_ddp_hook() -> bool:
+    """Whether a DDP communication hook is on the stack. DDP insists that its argument is named `bucket`."""
+    frame = sys._getframe(1).f_back
+    while frame:
+        if "bucket" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("bucket"), dist.GradBucket):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def at_end_of_ddp_backward(callback: Callable[[], object]) -> bool:
-    """If DDP's reducer called our caller, has `callback` run just before the reducer waits for its futures.
+    """If DDP's reducer called our caller, has `callback` run as the backward pass ends.
 
     The reducer is a C++ hook on a parameter's gradient, so the frame above our caller is the one that
     started the backward pass. A nested pass ends too early, and is left alone.

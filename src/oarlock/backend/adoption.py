@@ -1,22 +1,24 @@
 """Decides what each new process group runs on, and sees it out."""
 
 import atexit
+import math
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache
-from typing import Any
 
 import torch.distributed as dist
 
 from oarlock._torch_compat import c10d as compat
 from oarlock._torch_compat.c10d import GroupRequest
+from oarlock.backend import pinning
 from oarlock.backend.attach import CannotShare, Introduction
 from oarlock.backend.channel import Channel
 from oarlock.backend.failures import name_ranks
 from oarlock.backend.group import Group
+from oarlock.backend.pinning import pin
 from oarlock.backend.relay import Relay
 from oarlock.backend.transport import Transport
 from oarlock.backend.two_level import TwoLevel
@@ -26,7 +28,6 @@ from oarlock.errors import ConfigError
 MODES = ("auto", "shm", "gloo")
 
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
-_pinned: list[tuple[weakref.ref[dist.ProcessGroup], Any]] = []
 
 
 def use_shared_memory() -> None:
@@ -58,10 +59,11 @@ def _install() -> str | None:
     """Returns the private name of PyTorch for lack of which it could not."""
     if missing := compat.missing_name():
         return missing
-    compat.intercept_new_groups(_adopt)
+    compat.intercept_new_groups(_adopt, pinning.renew)
     activity.add_source(_waits)
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_groups.clear)
+    os.register_at_fork(after_in_child=pinning.forget_in_child)
     return None
 
 
@@ -85,11 +87,11 @@ def _adopt(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -
         return make_stock()
     mode = _mode()
     if mode == "gloo":
-        return _pin(make_stock())
+        return pin(make_stock())
     if others := set(request.backends.values()) - {"gloo"}:
         # PyTorch batches NCCL's sends and receives only for its own class of group.
         _do_without(mode, f"a group that also uses {others.pop()} stays PyTorch's own", tell=False)
-        return _pin(make_stock())
+        return pin(make_stock())
 
     with closing(Introduction(request)) as introduction:
         stock = make_stock()
@@ -99,11 +101,11 @@ def _adopt(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -
             transport = _connect(request, stock, introduction, mode)
         except CannotShare as reason:
             _do_without(mode, str(reason), tell=request.rank == 0)
-            return _pin(stock)
+            return pin(stock)
     group = Group(stock, transport)
     compat.take_the_place_of(stock, group)
     _groups.add(group)
-    return _pin(group)
+    return pin(group)
 
 
 def _connect(
@@ -124,31 +126,15 @@ def _connect(
             f"{name_ranks(request.members)} of group {request.name!r} are each on a host of their own"
         )
 
-    def inner_timeout() -> float:
-        return timeout() + 5  # the relay's own runs out first, and knows what the user called
-
     host = next(index for index, ranks in enumerate(hosts) if request.rank in ranks)
-    local = Channel(segment, request.name, [request.members[rank] for rank in hosts[host]], inner_timeout)
-    leaders = None
+    # The relay keeps the time: it knows what the user called, and with which timeout.
+    local = Channel(segment, request.name, [request.members[rank] for rank in hosts[host]], lambda: math.inf)
+    store, leaders = introduction.fresh_store(), None
     if segment.rank == 0:
-        leaders = dist.ProcessGroupGloo(introduction.fresh_store(), host, len(hosts), request.timeout)
-        _pin(stock, leaders)
-    levels = TwoLevel(request.rank, hosts, local, leaders, stock, inner_timeout)
-    return Relay(
-        levels, "shm+gloo" if shares else "gloo", request.name, request.rank, request.members, timeout
-    )
-
-
-def _pin(group: dist.ProcessGroup, gloo: Any = None) -> dist.ProcessGroup:
-    """Keeps the group's Gloo object from being freed by C++ code that holds the GIL.
-
-    Its destructor joins its threads, and one that has just dropped a tensor needs the GIL: freeing a DDP
-    model after `destroy_process_group` hangs that way. One that has never worked has no such thread.
-    """
-    _pinned[:] = [(owner, kept) for owner, kept in _pinned if owner() is not None or compat.has_worked(kept)]
-    if gloo := gloo or compat.gloo_of(group):
-        _pinned.append((weakref.ref(group), gloo))
-    return group
+        leaders = dist.ProcessGroupGloo(store, host, len(hosts), request.timeout)
+        pin(stock, leaders)
+    levels = TwoLevel(request.rank, hosts, local, leaders, stock)
+    return Relay(levels, "shm+gloo" if shares else "gloo", request, store, timeout)
 
 
 def _waits() -> Iterator[activity.Wait]:
@@ -159,3 +145,4 @@ def _waits() -> Iterator[activity.Wait]:
 def _at_exit() -> None:
     for group in list(_groups):
         group.prepare_for_exit()
+    pinning.release_at_exit()

@@ -60,9 +60,13 @@ class Channel:
     def start(self, collective: Collective, block: bool) -> "Op | None":
         kind, dtype, count, source, target, reduction, root, factor, parts = collective
         code, places = DTYPE_CODES[dtype], (_addresses(source), _addresses(target))
-        op = self.engine.collective(
-            kind, code, reduction, root, count, *places, collective, block, factor, parts
-        )
+        try:
+            op = self.engine.collective(
+                kind, code, reduction, root, count, *places, collective, block, factor, parts
+            )
+        except BufferError:
+            copy = source.clone() if isinstance(source, Tensor) else [piece.clone() for piece in source or []]
+            return self.start(collective._replace(source=copy), block)
         return op if block or op is None else self._hold(op)
 
     def start_message(self, kind: int, tensor: Tensor, peer: int, tag: int) -> "Op | None":

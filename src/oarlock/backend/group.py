@@ -16,6 +16,7 @@ from oarlock.backend.channel import Channel
 from oarlock.backend.tensors import DTYPE_CODES, REDUCTIONS, Staging
 from oarlock.backend.transport import Collective, NotOurs, Transport
 from oarlock.backend.work import Completer, Work, seconds_of
+from oarlock.errors import CollectiveError
 from oarlock.shm import calls
 from oarlock.shm.calls import ALL_REDUCE
 
@@ -58,7 +59,7 @@ class Group(dist.ProcessGroup):
         self._stock, self._place = stock, (stock.rank(), stock.size())
         self._completer = Completer(transport)
         self._done = Work(self._completer, None, [])
-        self._forwarded: list[dist.Work] = []
+        self._stragglers: list[dist.Work] = []
         self._shortcut = transport.engine.collective if isinstance(transport, Channel) else None
 
     def allreduce(self, tensors: Any = None, opts: Any = None, /, *args: Any, **keywords: Any) -> dist.Work:
@@ -80,8 +81,8 @@ class Group(dist.ProcessGroup):
                     op = self._shortcut(
                         ALL_REDUCE, code, reduction, 0, tensor.numel(), address, address, tensor, True
                     )
-                except NotImplementedError:
-                    pass  # the general path says which reductions the dtype has
+                except ValueError:
+                    pass  # the general path refuses it in better words
                 else:
                     if op is not None:
                         self._finish(op, opts)
@@ -99,26 +100,39 @@ class Group(dist.ProcessGroup):
         block = not opts.asyncOp
         try:
             collectives, outputs = translate(*self._place, staging, *args)
+            op = self._start(collectives, block)
         except NotOurs as refusal:
             return self._forward(name, kind, args, refusal.announce)
-        if kind == calls.BARRIER:
-            self._await_forwarded()
-        op = None
-        if len(collectives) == 1:
-            op = self.transport.start(collectives[0], block)
-        else:
-            for index, collective in enumerate(collectives, 1):
-                op = self.transport.start(
-                    collective._replace(parts=min(len(collectives) - index, 255)), False
-                )
+        except (CollectiveError, ValueError):
+            # If only this rank refuses, its next call must not pair with the others' present one.
+            self.transport.start(Collective(kind | calls.REFUSED), False)
+            raise
+        behind: Sequence[dist.Work] = ()
+        if kind == calls.BARRIER and self._stragglers:
+            behind = self._stragglers = [work for work in self._stragglers if not work.is_completed()]
         if not block:
             timeout = None if op is None else seconds_of(opts.timeout)
-            return Work(self._completer, op, outputs, staging, timeout)
+            work = Work(self._completer, op, outputs, staging, timeout=timeout, behind=behind)
+            return self._straggle(work) if staging else work
         if op is not None:
             self._finish(op, opts)
         if staging:
             staging.copy_back()
-        return self._done
+        return Work(self._completer, None, [], behind=behind) if behind else self._done
+
+    def _start(self, collectives: list[Collective], block: bool) -> Any:
+        """Returns the handle of the last, which ends after the others."""
+        if len(collectives) == 1:
+            return self.transport.start(collectives[0], block)
+        op = None
+        for index, collective in enumerate(collectives, 1):
+            op = self.transport.start(collective._replace(parts=min(len(collectives) - index, 255)), False)
+        return op
+
+    def _straggle(self, work: dist.Work) -> dist.Work:
+        """Notes a work that may end after later ones have, so that a barrier waits for it."""
+        self._stragglers = [*(other for other in self._stragglers if not other.is_completed()), work]
+        return work
 
     def _finish(self, op: Any, opts: Any) -> None:
         try:
@@ -135,14 +149,7 @@ class Group(dist.ProcessGroup):
             if op is not None and not opts.asyncOp:
                 self._finish(op, opts)
         work: dist.Work = getattr(self._stock, name)(*args)
-        if announce and opts.asyncOp:
-            self._forwarded = [*(other for other in self._forwarded if not other.is_completed()), work]
-        return work
-
-    def _await_forwarded(self) -> None:
-        """A barrier stands behind everything that was started before it."""
-        while self._forwarded:
-            self._forwarded.pop().wait()
+        return self._straggle(work) if announce and opts.asyncOp else work
 
     def _message(self, kind: int, tensors: Sequence[Tensor], peer: int, tag: int) -> dist.Work:
         staging = Staging()
@@ -158,7 +165,7 @@ class Group(dist.ProcessGroup):
             # Tools find a message by the name of the group's backend.
             name = "recvAnySource" if peer == calls.ANY_RANK else calls.KINDS[kind]
             on_end = compat.begin_async_range(f"gloo:{name}", tensor)
-        return Work(self._completer, op, tensors, staging, None, peer, on_end)
+        return Work(self._completer, op, tensors, staging, peer=peer, on_end=on_end)
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> dist.Work:
         return self._message(calls.SEND, tensors, dstRank, tag)

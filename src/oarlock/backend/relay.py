@@ -1,13 +1,19 @@
 """A group that spans hosts: queues its collectives for a thread that runs them at two levels."""
 
+import json
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from oarlock._torch_compat.c10d import GroupRequest
 from oarlock.backend import failures
 from oarlock.backend.channel import PATROL_SECONDS
 from oarlock.backend.transport import Collective, NotOurs
@@ -15,6 +21,9 @@ from oarlock.backend.two_level import TwoLevel
 from oarlock.diagnosis import activity
 from oarlock.diagnosis.activity import Failure, Wait
 from oarlock.errors import CollectiveError
+
+NOTICE_SECONDS = 0.4
+"""How often a waiting rank asks the store whether another has stopped."""
 
 
 @dataclass(eq=False)
@@ -32,27 +41,30 @@ class Relay:
         self,
         levels: TwoLevel,
         kind: str,
-        name: str,
-        rank: int,
-        members: Sequence[int],
+        request: GroupRequest,
+        store: dist.Store,
         timeout: Callable[[], float],
     ) -> None:
         self.kind = kind
-        self._levels, self._name, self._members, self._timeout = levels, name, tuple(members), timeout
-        self._me = members[rank]
+        self._levels, self._store, self._timeout = levels, store, timeout
+        self._name, self._members, self._me = request.name, request.members, request.members[request.rank]
+        self._pid = os.getpid()
+        self._asked_at = 0.0
         self._changed = threading.Condition()
         self._jobs: deque[Job] = deque()
         self._sequence = 0
         self._moved_at = 0.0
         self._blocked: list[int] = []
-        self._failure: Failure | str | None = None
+        self._why_stopped: Failure | str | None = None
         self._thread: threading.Thread | None = None
 
     def start(self, collective: Collective, block: bool) -> Job:
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked child cannot use its parent's process group")
         with self._changed:
             self._sequence += 1
             job = Job(collective, self._sequence)
-            if self._failure:
+            if self._why_stopped:
                 job.ended.set()
                 return job
             if not self._jobs:
@@ -79,8 +91,8 @@ class Relay:
 
     def _run_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._failure)
-            if self._failure:
+            self._changed.wait_for(lambda: self._jobs or self._why_stopped)
+            if self._why_stopped:
                 return False
             job = self._jobs[0]
         try:
@@ -90,10 +102,10 @@ class Relay:
             self._moved_at = time.monotonic()
             self._levels.run(job.collective)
         except Exception as error:
-            self._stop(self._failure_from(job, error))
+            self._stop(self._explain(job, error))
             return False
         with self._changed:
-            if not self._failure:
+            if not self._why_stopped:
                 self._moved_at = time.monotonic()
                 self._jobs.popleft().succeeded = True
                 job.ended.set()
@@ -102,25 +114,48 @@ class Relay:
     def _describe(self, job: Job) -> str:
         return job.collective.call.describe(self._members)
 
-    def _failure_from(self, job: Job, error: Exception) -> Failure:
+    def _failure(self, job: Job, kind: Any, culprits: Sequence[int], cause: str) -> Failure:
         call = self._describe(job)
-        message = f"rank {self._me} cannot finish {call} on group {self._name!r}"
-        if local := self._levels.local.failure:
-            return Failure(
-                local.kind, self._name, local.culprits, f"{message}: {local.message}", {self._me: call}
-            )
-        return Failure(
-            "peer_left", self._name, (), f"{message}, for the link to another host: {error}", {self._me: call}
-        )
+        message = f"rank {self._me} cannot finish {call} on group {self._name!r}: {cause}"
+        return Failure(kind, self._name, tuple(culprits), message, {self._me: call})
 
-    def _stop(self, failure: Failure | str) -> None:
+    def _explain(self, job: Job, error: Exception) -> Failure:
+        if notice := self._read_notice(job):
+            return notice
+        if local := self._levels.local.failure:
+            return self._failure(job, local.kind, local.culprits, local.message)
+        return self._failure(job, "peer_left", (), f"between hosts, {error}")
+
+    def _read_notice(self, job: Job) -> Failure | None:
+        """Why another rank will not do its part. Gloo tells only of a process that has ended."""
+        with suppress(RuntimeError):  # the store may have gone with its rank
+            if self._store.check([f"stopped/{job.sequence}"]):
+                first = self._store.get(f"stopped/{job.sequence}").partition(b"\n")[0]
+                return self._failure(job, *json.loads(first))
+        return None
+
+    def _post_notice(self, sequence: int, why: Failure | str) -> None:
+        if isinstance(why, str):
+            notice = json.dumps(["peer_left", [self._me], f"rank {self._me} {why}"])
+        else:
+            notice = json.dumps([why.kind, why.culprits, why.message])
+        with suppress(RuntimeError):
+            # The others may get through the first without us.
+            for unfinished in (sequence, sequence + 1):
+                self._store.append(f"stopped/{unfinished}", notice + "\n")
+
+    def _stop(self, why: Failure | str) -> None:
         with self._changed:
-            self._failure = self._failure or failure
+            if self._why_stopped:
+                return
+            if not isinstance(why, Failure) or why.kind != "mismatch":  # every rank sees a mismatch
+                self._post_notice(self._jobs[0].sequence if self._jobs else self._sequence + 1, why)
+            self._why_stopped = why
             self._levels.stopped = True
             while self._jobs:
                 self._jobs.popleft().ended.set()
             self._changed.notify()
-        self._levels.local.close()  # which tells our neighbours
+        self._levels.local.close()  # which tells our neighbours at once
 
     def finish(
         self, op: Job, timeout: float | None = None, limit: float | None = None, eager: bool = True
@@ -137,17 +172,23 @@ class Relay:
         finally:
             if eager:
                 self._blocked.remove(threading.get_ident())
-        if isinstance(self._failure, Failure) and not op.succeeded:
-            raise failures.as_error(self._failure)
+        if isinstance(self._why_stopped, Failure) and not op.succeeded:
+            raise failures.as_error(self._why_stopped)
         if not op.succeeded:
             raise CollectiveError(
-                f"{self._describe(op)} cannot run on group {self._name!r}: rank {self._me} {self._failure}"
+                f"{self._describe(op)} cannot run on group {self._name!r}: rank {self._me} {self._why_stopped}"
             )
 
     def poll(self, op: Job, timeout: float | None) -> bool:
-        allowed = timeout or self._timeout()
-        if not op.ended.is_set() and time.monotonic() - self._moved_at >= allowed:
-            self._stop(failures.timeout(self._name, self._me, self._describe(op), allowed, ()))
+        now, allowed, job = time.monotonic(), timeout or self._timeout(), self._current()
+        if job is None or op.ended.is_set():
+            return op.ended.is_set()
+        if now - self._moved_at >= allowed:
+            self._stop(failures.timeout(self._name, self._me, self._describe(job), allowed, ()))
+        elif now - max(self._moved_at, self._asked_at) >= NOTICE_SECONDS:
+            self._asked_at = now
+            if notice := self._read_notice(job):
+                self._stop(notice)
         return op.ended.is_set()
 
     def has_failed(self, op: Job) -> bool:
@@ -157,10 +198,12 @@ class Relay:
         if not op.ended.is_set():
             self._stop("was interrupted in a collective")
 
-    def waits(self) -> Iterator[Wait]:
+    def _current(self) -> Job | None:
         with self._changed:
-            job = self._jobs[0] if self._jobs else None
-        if job is None:
+            return self._jobs[0] if self._jobs else None
+
+    def waits(self) -> Iterator[Wait]:
+        if (job := self._current()) is None:
             return
         threads: list[int | None] = [*self._blocked]
         for thread in threads or [None]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.backend.tensors import Staging, reduction_of
+from oarlock.backend.tensors import Staging, is_plain, reduction_of
 from oarlock.backend.transport import Collective, NotOurs
 from oarlock.errors import CollectiveError
 from oarlock.shm import calls
@@ -69,8 +69,14 @@ def allreduce(rank: int, size: int, staging: Staging, tensors: Tensors, opts: An
 
 
 def allreduce_coalesced(rank: int, size: int, staging: Staging, tensors: Tensors, opts: Any) -> Request:
-    op = opts.reduceOp
-    return [_in_place_reduction(calls.ALL_REDUCE, staging.update(tensor), op) for tensor in tensors], tensors
+    collectives, storages = [], set()
+    for tensor in tensors:
+        # They run one after another, and what is in the list twice, as tied weights are, must count once.
+        storage = tensor.untyped_storage().data_ptr() if is_plain(tensor) else None
+        plain = staging.update(tensor, copy=storage in storages)
+        collectives.append(_in_place_reduction(calls.ALL_REDUCE, plain, opts.reduceOp))
+        storages.add(storage)
+    return collectives, tensors
 
 
 def reduce(rank: int, size: int, staging: Staging, tensors: Tensors, opts: Any) -> Request:

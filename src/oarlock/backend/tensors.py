@@ -85,8 +85,10 @@ class Staging(list[tuple[Tensor, Tensor]]):
         self.append((tensor, _stand_in(tensor)))
         return self[-1][1]
 
-    def update(self, tensor: Tensor) -> Tensor:
+    def update(self, tensor: Tensor, copy: bool = False) -> Tensor:
         plain = self.read(tensor)
+        if copy and plain is tensor:
+            plain = tensor.detach().clone()
         if plain is not tensor:
             self.append((tensor, plain))
         return plain

@@ -1,5 +1,6 @@
 """Collectives across hosts: shared memory within each host, and Gloo between their first ranks."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +20,8 @@ from oarlock.shm.calls import Call
 _TAG = 0x6F61726C
 """Of our own messages on the group's Gloo backend, which need no place in the order of its collectives."""
 
+_NO_TIMEOUT = timedelta(days=20)
+
 # Half types accumulate in float32. Gloo reduces none of the others.
 _REDUCED_AS = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
@@ -29,7 +32,7 @@ _ON_TRUTH_VALUES = {calls.SUM: calls.MAX, calls.PRODUCT: calls.MIN}
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _pieces(place: Place, size: int) -> list[Tensor]:
@@ -41,7 +44,7 @@ def _pieces(place: Place, size: int) -> list[Tensor]:
 
 def _whole(place: Place) -> Tensor:
     assert isinstance(place, Tensor)
-    return place.detach()
+    return place.data
 
 
 class TwoLevel:
@@ -58,17 +61,10 @@ class TwoLevel:
         local: Channel,
         leaders: Any,
         everyone: dist.ProcessGroup,
-        timeout: Callable[[], float],
     ) -> None:
         self.local = local
         self.stopped = False
-        self._rank, self._hosts, self._leaders, self._everyone, self._timeout = (
-            rank,
-            hosts,
-            leaders,
-            everyone,
-            timeout,
-        )
+        self._rank, self._hosts, self._leaders, self._everyone = rank, hosts, leaders, everyone
         self._seats = {
             other: (host, seat) for host, ranks in enumerate(hosts) for seat, other in enumerate(ranks)
         }
@@ -114,8 +110,7 @@ class TwoLevel:
                 dict(enumerate(_pieces(source, self._size))), {root: _bytes_of(_whole(target))}
             )
         elif kind == calls.ALL_TO_ALL:
-            # The input may be the output too.
-            sends = {rank: piece.clone() for rank, piece in enumerate(_pieces(source, self._size))}
+            sends = dict(enumerate(_pieces(source, self._size)))
             self._send_and_receive(sends, dict(enumerate(_pieces(target, self._size))))
 
     def _on_host(self, kind: int, source: Tensor, target: Place, reduction: int = 0, **rest: Any) -> None:
@@ -126,10 +121,12 @@ class TwoLevel:
             self.local.finish(op)
 
     def _between_hosts(self, start: Callable[..., dist.Work], opts: Any, *tensors: Any) -> None:
-        opts.timeout = timedelta(seconds=self._timeout())
+        opts.timeout = _NO_TIMEOUT
         work = start(*tensors, opts)
         while not work.is_completed():
             if self.stopped:
+                # Its destructor would wait for this call, and so keep the process from exiting.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._leaders))
                 raise RuntimeError("the group was closed")
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=PATROL_SECONDS))
@@ -174,10 +171,10 @@ class TwoLevel:
             raise RuntimeError(f"Gloo has no {calls.REDUCTIONS[reduction]} of uint64; use int64")
 
         if isinstance(source, Tensor):
-            total = source.detach().view(-1).to(wide, copy=kind != calls.ALL_REDUCE)
+            total = source.data.view(-1).to(wide, copy=kind != calls.ALL_REDUCE)
             counts = [count] * self._size
         else:
-            total = torch.cat([piece.detach().view(-1).to(wide) for piece in source or []])
+            total = torch.cat([piece.data.view(-1).to(wide) for piece in source or []])
             counts = [piece.numel() for piece in source or []]
         self._all_reduce(total, reduction, factor)
         if kind == calls.REDUCE_SCATTER:
@@ -201,6 +198,7 @@ class TwoLevel:
         self._on_host(calls.BROADCAST, total, total)
 
     def _send_and_receive(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> None:
+        sends = {rank: data.clone() for rank, data in sends.items()}  # they may overlap what we receive
         if self._rank in sends and self._rank in recvs:
             recvs.pop(self._rank).copy_(sends.pop(self._rank))
         works = [self._everyone.recv([data], rank, _TAG) for rank, data in recvs.items() if len(data)]

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oarlock._torch_compat.c10d import at_end_of_ddp_backward
+from oarlock._torch_compat.c10d import at_end_of_ddp_backward, is_in_ddp_hook
 from oarlock.backend.tensors import Staging
 from oarlock.backend.transport import Transport
 from oarlock.diagnosis.activity import THREAD_PREFIX
 from oarlock.errors import CollectiveError
 from oarlock.shm.calls import ANY_RANK
-
-_settling = threading.RLock()  # reentrant for signal handlers
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -26,8 +24,12 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 
 class Work(dist.Work):
-    """`op` is the transport's handle, or None if the call has already succeeded."""
+    """`op` is the transport's handle, or None if it has already succeeded.
 
+    `peer` is a message's. The work ends only after those in `behind` have.
+    """
+
+    _ending = _ended = False
     _error: CollectiveError | None = None
     _promise: torch.futures.Future[Any] | None = None
     _future: torch.futures.Future[Any] | None = None
@@ -38,22 +40,33 @@ class Work(dist.Work):
         op: Any,
         outputs: Sequence[torch.Tensor],
         staging: Staging | None = None,
+        *,
         timeout: float | None = None,
-        sender: int | None = None,
+        behind: Sequence[dist.Work] = (),
+        peer: int | None = None,
         on_end: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
-        self._completer, self._op, self._outputs = completer, op, outputs
-        self._staging, self._timeout, self._sender, self._on_end = staging, timeout, sender, on_end
-        self._settled = op is None and not staging and not on_end
-        if op is None and not self._settled:
-            self._settle(None)
-        elif staging:
-            completer.take(self, in_order=sender is None)
+        self._completer, self._op, self._outputs, self._staging = completer, op, outputs, staging
+        self._timeout, self._behind, self._peer, self._on_end = timeout, behind, peer, on_end
+        self._lock = threading.RLock()  # reentrant for callbacks and signal handlers
+        if op is not None or behind:
+            if staging:
+                completer.take(self, in_order=peer is None)
+        elif staging or on_end:
+            self._end(None)
+        else:
+            self._ended = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._settled:
-            self.conclude(seconds_of(timeout), eager=True)
+        if not self._ended:
+            try:
+                self.conclude(seconds_of(timeout), eager=True)
+            except BaseException as error:
+                # An interrupted receive that stayed posted would swallow the next message.
+                if self._peer is not None and self._op is not None and not isinstance(error, CollectiveError):
+                    self._completer.transport.abandon(self._op)
+                raise
         if self._error:
             raise self._error
         return True
@@ -62,29 +75,34 @@ class Work(dist.Work):
         """Waits, and keeps the operation's error rather than raise it."""
         transport, op = self._completer.transport, self._op
         try:
-            transport.finish(op, self._timeout, limit, eager)
+            if op is not None:
+                transport.finish(op, self._timeout, limit, eager)
         except CollectiveError as error:
             if not transport.has_failed(op):  # only this wait has run out of time
                 raise
-            self._settle(error)
+            self._end(error)
         else:
-            self._settle(None)
+            for earlier in self._behind:
+                with suppress(RuntimeError):  # which is for its own waiter
+                    earlier.wait()
+            self._end(None)
 
-    def _settle(self, error: CollectiveError | None) -> None:
-        with _settling:
-            if self._settled:
+    def _end(self, error: CollectiveError | None) -> None:
+        """Returns once the result is in place and the future's callbacks have run, whoever does that."""
+        with self._lock:
+            if self._ending:
                 return
             if self._staging and not error:
                 try:
                     self._staging.copy_back()
                 except RuntimeError as refusal:
                     error = CollectiveError(f"cannot write a collective's result to its tensor: {refusal}")
-            self._error, self._staging, self._settled = error, None, True
-            promise = self._promise
-        if self._on_end:
-            self._on_end()
-        if promise is not None:
-            self._keep(promise)
+            self._ending, self._error, self._staging = True, error, None
+            if self._on_end:
+                self._on_end()
+            if self._promise is not None:
+                self._keep(self._promise)
+            self._ended = True
 
     def _keep(self, promise: torch.futures.Future[Any]) -> None:
         if self._error:
@@ -93,28 +111,32 @@ class Work(dist.Work):
             promise.set_result(list(self._outputs))
 
     def get_future(self) -> torch.futures.Future[Any]:
-        with _settling:
+        if not self._ended and is_in_ddp_hook():
+            # A hook's callbacks may start collectives, as PowerSGD's do. Run in another thread, those would
+            # fall between the buckets differently on each rank.
+            self.wait()
+        with self._lock:
             if self._future is not None:
                 return self._future
             promise = self._promise = torch.futures.Future[Any]()
             # C++ takes the exception of `set_exception` for a value. One that a callback raises is an error.
             self._future = promise.then(torch.futures.Future.value)
-            settled = self._settled
-        if settled:
-            self._keep(promise)
-        # DDP waits for its futures in C++, deaf to signals. Waiting here first also spares two wake-ups.
-        elif not at_end_of_ddp_backward(self.wait):
-            self._completer.take(self, in_order=self._sender is None)
+            if self._ending or self._ended:
+                self._keep(promise)
+                return self._future
+        self._completer.take(self, in_order=self._peer is None)
+        # DDP waits for its futures in C++, deaf to signals, and hides the type of an error.
+        at_end_of_ddp_backward(self.wait)
         return self._future
 
     def is_completed(self) -> bool:
-        if not self._settled:
+        if not self._ended and all(earlier.is_completed() for earlier in self._behind):
             try:
-                if self._completer.transport.poll(self._op, self._timeout):
+                if self._op is None or self._completer.transport.poll(self._op, self._timeout):
                     self.conclude(None, eager=False)
             except CollectiveError as error:
-                self._settle(error)
-        return self._settled
+                self._end(error)
+        return self._ended
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -128,9 +150,9 @@ class Work(dist.Work):
         return list(self._outputs)
 
     def source_rank(self) -> int:
-        if self._sender is None:
+        if self._peer is None:
             raise RuntimeError("only a receive has a source rank")
-        return self._completer.transport.sender_of(self._op) if self._sender == ANY_RANK else self._sender
+        return self._completer.transport.sender_of(self._op) if self._peer == ANY_RANK else self._peer
 
     _source_rank = source_rank
 
@@ -142,6 +164,7 @@ class Completer:
         self.transport = transport
         self._works: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._starting = threading.RLock()
         self._stopped = False
 
     def take(self, work: Work, in_order: bool) -> None:
@@ -153,7 +176,7 @@ class Completer:
             threading.Thread(target=work.conclude, args=(None, False), name=name, daemon=True).start()
         else:
             self._works.put(work)
-            with _settling:
+            with self._starting:
                 if self._thread is None:
                     self._thread = threading.Thread(
                         target=self._serve, name=f"{THREAD_PREFIX}futures", daemon=True

@@ -50,7 +50,8 @@ class Engine:
         factor: float = 1.0,
         parts: int = 0,
         /,
-    ) -> Op | None: ...
+    ) -> Op | None:
+        """Raises BufferError if it would write to a part of `source` that it has yet to read."""
     def message(
         self,
         kind: int,

@@ -13,6 +13,8 @@ KINDS = (
 )
 ELSEWHERE = 0x80
 """Added to a kind whose call is compared in shared memory, while its data goes another way."""
+REFUSED = ELSEWHERE | 0x40
+"""Added to a kind whose arguments this rank has refused. It keeps the ranks in step."""
 
 NO_REDUCTION, SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR, BXOR, PREMUL_SUM = range(10)
 REDUCTIONS = ("", "sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
@@ -62,9 +64,11 @@ class Call(NamedTuple):
 
     def describe(self, members: Sequence[int], peer: int = ANY_RANK) -> str:
         """Such as "all_reduce(4 x float32, sum)". `members` gives each group rank's global rank."""
-        name = KINDS[self.kind & ~ELSEWHERE]
+        name = KINDS[self.kind & ~REFUSED]
         if self.kind == BARRIER:
             return "barrier()"
+        if self.kind & REFUSED == REFUSED:
+            return f"{name}(arguments that it refused)"
         if self.kind & ELSEWHERE:
             return f"{name}(a sparse or accelerator tensor)"
         details = [f"{'pieces of' if self.elements == UNEVEN else f'{self.elements} x'} {DTYPES[self.dtype]}"]

@@ -160,8 +160,9 @@ static PyObject *engine_collective(EngineObject *self, PyObject *const *args, Py
     op->factor = given > FACTOR ? PyFloat_AsDouble(args[FACTOR]) : 1;
     set_dtype(op, PyLong_AsLong(args[DTYPE]));
     bool valid = read_collective_spans(engine, op, args[SOURCE], args[TARGET]);
-    if (valid && !collective_plan(engine, op)) {
-        PyErr_SetNone(PyExc_NotImplementedError);
+    if (valid && !collective_plan(engine, op)) valid = refuse("the dtype has no such reduction");
+    if (valid && collective_overwrites_its_input(engine, op)) {
+        PyErr_SetNone(PyExc_BufferError);
         valid = false;
     }
     return start(object, args[BLOCK], valid);

@@ -52,6 +52,21 @@ bool collective_plan(const Engine *engine, Op *op) {
     return true;
 }
 
+/* Spans that start together are safe: each piece is posted before it is written to. */
+static bool overlap_askew(Span a, Span b) {
+    uintptr_t first = (uintptr_t)a.data, second = (uintptr_t)b.data;
+    return a.bytes && b.bytes && first != second && first < second + b.bytes && second < first + a.bytes;
+}
+
+bool collective_overwrites_its_input(const Engine *engine, const Op *op) {
+    for (int to = 0; to < (op->same_for_all ? 1 : engine->size); to++) {
+        if (overlap_askew(op->sends[to], op->target)) return true;
+        for (int from = 0; from < engine->size; from++)
+            if (overlap_askew(op->sends[to], op->recvs[from])) return true;
+    }
+    return false;
+}
+
 static Header *stage_slot(const Engine *engine, int owner, int stage, uint64_t step) {
     return slot_of(engine, owner, &engine->geometry.stages[stage], 0, step);
 }

@@ -113,6 +113,7 @@ void wake(Engine *engine, Ranks ranks);
 
 /* collective.c. `plan` needs no lock; it returns false for a reduction that the dtype lacks. */
 bool collective_plan(const Engine *engine, Op *op);
+bool collective_overwrites_its_input(const Engine *engine, const Op *op);
 bool collective_advance(Engine *engine);
 Ranks collective_missing(Engine *engine);
 Ranks collective_wants(Engine *engine);
