@@ -38,7 +38,7 @@ def test_every_pass_runs_once_when_sends_block_and_match_in_order(shape, backwar
         return True
 
     while any(queues):
-        assert any([advance(stage) for stage in range(stages) if queues[stage]]), "deadlock"
+        assert any(advance(stage) for stage in range(stages) if queues[stage]), "deadlock"
     directions = ["forward", "backward"] if backward else ["forward"]
     assert done == {
         Pass(d, c, m) for d in directions for c in range(stages * virtual) for m in range(microbatches)

@@ -181,6 +181,18 @@ def test_stock_optimizers_and_unfreezing(world):
 
 
 @on_every_axis()
+def test_a_loss_function_may_change_its_batch(world):
+    reference, model = with_reference(Net)
+    x, y = points(2, 0)
+    expected = squared_error(reference, (2 * x, y)).item()
+    batch = {"x": x.clone(), "y": y}
+    loss = model.forward_backward(
+        lambda net, batch: squared_error(net, (batch["x"].mul_(2), batch.pop("y"))), batch
+    )
+    assert loss == pytest.approx(expected)
+
+
+@on_every_axis()
 def test_losses_that_are_no_numbers(world):
     model = parallelized(world, PLAIN)
     x, y = share(world, global_batches(PLAIN)[0])

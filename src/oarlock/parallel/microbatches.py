@@ -25,6 +25,10 @@ class Microbatch:
     scale: float = 1.0
     """Multiplies the loss, so that the mean of the replicas' gradients is that of the global batch."""
 
+    def copy(self) -> "Microbatch":
+        """For a pass that is not the last, since the user's function may change its batch."""
+        return Microbatch(map_tensors(torch.clone, self.data), self.weight, self.seed, self.scale)
+
 
 @dataclass
 class Deal:

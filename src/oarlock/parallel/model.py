@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from itertools import count
 from typing import Any, Self
 
@@ -63,10 +65,11 @@ class ParallelModel:
         self._steps += 1
         # Checks that would slow every step run at steps 1, 2, 4, 8 and so on.
         closely = self._steps.bit_count() == 1
-        if self._audit:
-            self._audit.check_forward(self._engine, task, microbatches[:1])
-        with self._statistics.watched(closely=closely):
-            losses = self._engine.train(task, microbatches)
+        with self._setting.streams.preserved():
+            if self._audit:
+                self._audit.check_forward(self._engine, task, microbatches[:1])
+            with self._statistics.watched(closely=closely):
+                losses = self._engine.train(task, microbatches)
         if self._audit and closely:
             self._audit.check_gradients(self._parameters)
         total = torch.zeros((), dtype=self._dtype, device=self._axes.device)
@@ -94,10 +97,10 @@ class ParallelModel:
                 if not deal.anyone_has_rows:
                     break
                 repeated = repeated and not deal.replicas_differ
-                if self._audit and deal.total_weight:
-                    self._audit.check_forward(self._engine, task, microbatches[:1])
                 # FSDP reuses its tensors for training, so they must not be made in inference mode.
-                with torch.inference_mode(False), torch.no_grad():
+                with self._setting.streams.preserved(), torch.inference_mode(False), torch.no_grad():
+                    if self._audit and deal.total_weight:
+                        self._audit.check_forward(self._engine, task, microbatches[:1])
                     results = self._engine.infer(task, microbatches)
                 for result in results if self._axes.reports else ():
                     totals.add(result)
@@ -145,13 +148,15 @@ class ParallelModel:
         elif self._axes.tensor.size > 1:
             seed = streams.seed_for(_DIRECT, next(self._inferences))
 
-        def forward() -> Any:
+        def forward(arguments: Any) -> Any:
             with self._setting.applied(seed):
-                return self._setting.module(*map(self._to_device, args), **self._to_device(kwargs))
+                return self._setting.module(*arguments[0], **arguments[1])
 
-        if self._audit and self._axes.pipeline.size == 1:
-            self._audit.check_call(self._engine, forward)
-        return self._engine.call(forward)
+        arguments = self._to_device((args, kwargs))
+        with streams.preserved() if seed is not None else nullcontext():
+            if self._audit and self._axes.pipeline.size == 1:
+                self._audit.check_call(self._engine, forward, arguments)
+            return self._engine.call(partial(forward, arguments))
 
     def __getattr__(self, name: str) -> Any:
         instead = {

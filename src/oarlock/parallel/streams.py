@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -23,25 +23,26 @@ class Streams:
         return hash((self.seed, self.step, self._axes.data.index, *key))
 
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Seeds the generators for a while. The script's own streams are left where they were."""
-        host = torch.get_rng_state()
-        device = self._accelerator and self._accelerator.get_rng_state()
-        # Every rank of a replica runs the loss function, and each must draw the same numbers in it.
-        others = (random.getstate(), np.random.get_state()) if self._axes.replica_size > 1 else None
-        try:
-            self.reseed(seed)
-            if others:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
+    def preserved(self) -> Iterator[None]:
+        """Leaves the script's own streams where they were. One process just uses them, as a plain loop does."""
+        with ExitStack() as stack:
+            if self._axes.world.size > 1:
+                stack.callback(torch.set_rng_state, torch.get_rng_state())
+                if self._accelerator:
+                    stack.callback(self._accelerator.set_rng_state, self._accelerator.get_rng_state())
+            if self._axes.replica_size > 1:
+                stack.callback(random.setstate, random.getstate())
+                stack.callback(np.random.set_state, np.random.get_state())
             yield
-        finally:
-            torch.set_rng_state(host)
-            if self._accelerator:
-                self._accelerator.set_rng_state(device)
-            if others:
-                random.setstate(others[0])
-                np.random.set_state(others[1])
+
+    def start(self, seed: int) -> None:
+        """Begins a forward pass, within `preserved`."""
+        if self._axes.world.size > 1:
+            self.reseed(seed)
+        if self._axes.replica_size > 1:
+            # Every rank of a replica runs the loss function, and each must draw the same numbers in it.
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
 
     def reseed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -39,8 +39,8 @@ class Setting:
     @contextmanager
     def applied(self, seed: int | None) -> Iterator[None]:
         with ExitStack() as stack:
-            if seed is not None and self.axes.world.size > 1:
-                stack.enter_context(self.streams.seeded(seed))
+            if seed is not None:
+                self.streams.start(seed)
             if self.bf16:
                 # The cache of cast weights would keep a copy of each block that FSDP has freed.
                 stack.enter_context(

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock.batches.nested import map_tensors
 from oarlock.parallel.blocks import Block
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.pipeline.intercept import Interceptor
@@ -54,11 +53,9 @@ class Chunk:
         if not parcel.strayed and (self._is_last or self._start < route.ends[self._index]):
             # The code before our blocks is replayed, perhaps on NaN, and must not update statistics again.
             foreign = [slot for slot in route.changing if slot.name not in route.needs[self._index]]
-            # Nor may a later pass see what this one changes in the batch.
-            microbatch = replace(microbatch, data=map_tensors(torch.clone, microbatch.data))
             try:
                 with swapped((slot, slot.value.clone()) for slot in foreign):
-                    self.result = interceptor.run(task, microbatch, self._visit)
+                    self.result = interceptor.run(task, microbatch.copy(), self._visit)
                 parcel.strayed = not self._is_last or self._calls != len(route.calls)
             except _Leave:
                 pass

@@ -59,7 +59,8 @@ class Pipeline:
             return []
         # A lambda or a partial may be made anew for each step.
         fn = getattr(task.fn, "func", task.fn)
-        key: Hashable = getattr(fn, "__code__", type(fn)), tuple(module.training for module in self._modules)
+        code: Hashable = getattr(fn, "__code__", None) or id(type(fn))
+        key = code, tuple(module.training for module in self._modules)
         if key not in routes:
             routes[key] = self._find_route(task, microbatches[0], train)
         known = routes[key]

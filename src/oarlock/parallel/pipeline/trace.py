@@ -4,7 +4,7 @@ Each block's parameters are lent to all for the length of its call, so no stage 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pickle import PicklingError
 from typing import Any
 
@@ -68,9 +68,10 @@ class _Tracer:
                 self._flow.label(values[-1][1], _Absent(slot))
         for slot in buffer_slots(self._stages.module):
             self._flow.watch(slot.value, slot.name)
-        data = map_tensors(self._own_copy, microbatch.data)
+        microbatch = microbatch.copy()
+        map_tensors(lambda tensor: self._flow.label(tensor, "batch"), microbatch.data)
         with swapped(values), self._flow:
-            result = interceptor.run(task, replace(microbatch, data=data), self._visit)
+            result = interceptor.run(task, microbatch, self._visit)
         self._flow.read(take_apart(result)[1])
         self.reads.append(self._flow.take_reads())
         return result
@@ -102,8 +103,3 @@ class _Tracer:
         parameter = self._loans.fetch(slot, self._held[slot], list(range(self._stages.count)))
         self._flow.label(parameter, slot)
         return parameter
-
-    def _own_copy(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.clone()
-        self._flow.label(tensor, "batch")
-        return tensor

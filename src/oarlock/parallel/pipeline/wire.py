@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from oarlock.parallel.axes import Axis
@@ -44,10 +43,7 @@ class Wire:
             *(_bytes(tensor.to(self._axis.device)) for tensor in dense),
         ]
         self.flush(keep=_WINDOW - 1)
-        peer = self._axis.ranks[stage]
-        self._sending.append(
-            [(dist.isend(part, peer, self._axis.group), part) for part in parts if len(part)]
-        )
+        self._sending.append([(self._axis.group.send([part], stage, 0), part) for part in parts if len(part)])
 
     def receive(self, stage: int) -> tuple[Any, list[Tensor]]:
         data = self._read(stage, _FRAME)
@@ -78,7 +74,7 @@ class Wire:
 
     def _fill(self, stage: int, tensor: Tensor) -> None:
         if len(tensor):
-            dist.recv(tensor, self._axis.ranks[stage], self._axis.group)
+            self._axis.group.recv([tensor], stage, 0).wait()
 
 
 def _memory_order(tensor: Tensor) -> list[int]:

@@ -5,6 +5,7 @@ reshapes by a fixed number of heads, or a whole parameter works on split activat
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.rehearsal import agree, rehearsal
+from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import local
 from oarlock.parallel.task import Engine, Task
 from oarlock.parallel.tensor.layers import SplitLayers
@@ -39,13 +41,15 @@ class Audit:
 
     def check_forward(self, engine: Engine, task: Task, microbatches: list[Microbatch]) -> None:
         if not self._passed:
-            self._axes.world.refuse_if(self._compare(lambda: engine.infer(task, microbatches)))
+            problem = self._compare(lambda: engine.infer(task, [each.copy() for each in microbatches]))
+            self._axes.world.refuse_if(problem)
             self._passed = True
 
-    def check_call(self, engine: Engine, forward: Callable[[], Any]) -> None:
+    def check_call(self, engine: Engine, forward: Callable[[Any], Any], arguments: Any) -> None:
         """Other replicas need not take part in a direct call, so this one does not count as the check."""
         if not self._passed and not self._called:
-            self._axes.tensor.refuse_if(self._compare(lambda: engine.call(forward)))
+            problem = self._compare(lambda: engine.call(partial(forward, _copy(arguments))))
+            self._axes.tensor.refuse_if(problem)
             self._called = True
 
     def check_gradients(self, parameters: Mapping[str, Tensor]) -> None:
@@ -102,6 +106,12 @@ class Audit:
         finally:
             self._layers.observe = None
         return seen
+
+
+def _copy(arguments: Any) -> Any:
+    """The model may change what it is given, such as a key-value cache."""
+    skeleton, tensors = take_apart(arguments)
+    return put_together(skeleton, [tensor.clone() for tensor in tensors])
 
 
 class _NoDropout(TorchFunctionMode):

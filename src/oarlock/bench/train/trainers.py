@@ -1,0 +1,91 @@
+"""One training step, written with Oarlock and written by hand in stock PyTorch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from oarlock.bench.train.models import Batch, Workload
+from oarlock.parallel import parallelize
+from oarlock.parallel.patterns import matching
+from oarlock.world import World
+
+
+@dataclass
+class Trainer:
+    parameters: Iterable[Tensor]
+    forward_backward: Callable[[Batch], Tensor | None]
+    """Returns the loss of this rank's rows, if it knows it."""
+
+
+def ours(world: World, workload: Workload) -> Trainer:
+    model = parallelize(workload.build(), tensor_plan=workload.plan)
+
+    def loss_fn(module: nn.Module, batch: Batch) -> Tensor:
+        return workload.loss(module(batch[0]), batch[1])
+
+    return Trainer(model.parameters(), lambda batch: model.forward_backward(loss_fn, batch))
+
+
+def plain(world: World, workload: Workload) -> Trainer:
+    """The whole model in one process, with the same microbatches."""
+    return _looped(workload.build().to(world.device), workload, world.config.microbatches)
+
+
+def stock(world: World, workload: Workload, layout: str, group: dist.ProcessGroup) -> Trainer:
+    module = workload.build().to(world.device)
+    mesh = DeviceMesh.from_group(group, world.device.type)
+    if layout == "pipeline":
+        return _pipelined(world, module, workload, group)
+    if layout == "ddp":
+        wrapped = nn.parallel.DistributedDataParallel(
+            module, process_group=group, gradient_as_bucket_view=True
+        )
+        return _looped(wrapped, workload)
+    if layout == "fsdp":
+        for block in module:
+            fully_shard(block, mesh=mesh)
+        fully_shard(module, mesh=mesh)
+    else:
+        styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+        for pattern, style in workload.plan.items():
+            for layer in matching(module, pattern).values():
+                parallelize_module(layer, mesh, styles[style]())
+    return _looped(module, workload)
+
+
+def _looped(module: nn.Module, workload: Workload, microbatches: int = 1) -> Trainer:
+    def whole(batch: Batch) -> Tensor:
+        loss = workload.loss(module(batch[0]), batch[1])
+        torch.autograd.backward(loss)
+        return loss.detach()
+
+    def accumulated(batch: Batch) -> None:
+        for x, y in zip(*(tensor.chunk(microbatches) for tensor in batch), strict=True):
+            torch.autograd.backward(workload.loss(module(x), y) / microbatches)
+
+    return Trainer(module.parameters(), whole if microbatches == 1 else accumulated)
+
+
+def _pipelined(world: World, module: nn.Sequential, workload: Workload, group: dist.ProcessGroup) -> Trainer:
+    first, count = workload.blocks.start, workload.blocks.stop - workload.blocks.start
+    edges = [0, *(first - (-count * stage // world.size) for stage in range(1, world.size)), len(module)]
+    part = module[edges[world.rank] : edges[world.rank + 1]]
+    stage = PipelineStage(part, world.rank, world.size, world.device, group=group)
+    schedule = Schedule1F1B(stage, world.config.microbatches, loss_fn=workload.loss)
+
+    def forward_backward(batch: Batch) -> Tensor | None:
+        if not stage.is_last:
+            schedule.step(*batch[: stage.is_first])
+            return None
+        losses: list[Tensor] = []
+        schedule.step(target=batch[1], losses=losses, return_outputs=False)
+        return torch.stack(losses).detach().mean()
+
+    return Trainer(part.parameters(), forward_backward)

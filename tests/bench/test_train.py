@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from oarlock.bench.train import report
+from oarlock.bench.train.models import WORKLOADS
+from oarlock.cli.main import main
+from oarlock.parallel.tensor.plan import resolve_plan
+
+
+def test_every_backend_trains_the_same_model(tmp_path, capsys):
+    plot = tmp_path / "plot.png"
+    options = [
+        "--models",
+        "cnn",
+        "--batch-sizes",
+        "4",
+        "--steps",
+        "1",
+        "--no-memory",
+        "--json",
+        "--plot",
+        plot,
+    ]
+    command = [sys.executable, "-m", "oarlock", "bench", "train", *options]
+    rows = json.loads(subprocess.run(command, capture_output=True, timeout=170, check=True).stdout)["results"]
+    assert len({(row["layout"], row["backend"]) for row in rows}) == 2 + 4 * 3
+    for row in rows:
+        assert row["loss_reduction_per_step"] == pytest.approx(rows[0]["loss_reduction_per_step"], abs=1e-3)
+        assert row["samples_per_second"] > 0 and row["peak_mb"] > 0 and 0 <= row["waiting_share"] < 1
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    report.show(rows, [{"layout": "fsdp", "state_share": 0.25, "built_share": None}], "title")
+    assert "1F1B idles for 20%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_each_model_has_a_loss_and_a_plan(name):
+    workload = WORKLOADS[name]
+    model, (x, y) = workload.build(), workload.batch(2)
+    with torch.no_grad():
+        assert workload.loss(model(x), y) > 0
+    assert resolve_plan(model, workload.plan, 4).cuts
+
+
+@pytest.mark.parametrize(
+    "options", [["-n", "3"], ["--batch-sizes", "7"], ["--steps", "0"], ["--microbatches", "1"]]
+)
+def test_what_the_peer_cannot_run_is_refused(options, capsys):
+    assert main(["bench", "train", *options]) == 2
+    assert options[0] in capsys.readouterr().err
