@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,12 +49,12 @@ def test_the_bridge_and_the_collective_settings(plan):
     assert found["pipeline"] is None
 
 
-def test_the_picture_has_a_summary_a_grid_and_the_schedule(plan):
-    lines = plan("-n", 8, "--pp", 2, "--tp", 2, "--fsdp", "--set", "microbatches=4").splitlines()
-    assert lines[0] == "fsdp: 8 ranks = data 2 x pipeline 2 (1f1b) x tensor 2, 4 microbatches, fp32"
-    assert "replica 1  ranks 4-5  ranks 6-7" in lines
-    assert any(line.startswith("stage 0  F0 F1") for line in lines)
-    assert lines[-1].startswith("idle share: 20.0%")
+def test_the_picture_is_the_one_in_the_docs(plan, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    table, picture = re.search(r"```toml\n(.*?)```.*?job\.toml\n(.*?)```", page, re.DOTALL).groups()
+    (tmp_path / "job.toml").write_text(table)
+    monkeypatch.setenv("COLUMNS", "100")
+    assert plan("--config", tmp_path / "job.toml") == picture
 
 
 @pytest.mark.parametrize("flags", [[], ["--pp", 2**20], ["--pp", 16, "--set", "microbatches=1000000000"]])

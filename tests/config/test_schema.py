@@ -147,6 +147,21 @@ def test_the_global_address_is_tcp(given, address, host):
 
 
 @pytest.mark.parametrize(
+    ("given", "address", "host"),
+    [
+        ("tcp://node1", "node1", "node1"),
+        ("fd00::1", "fd00::1", "fd00::1"),
+        ("[::1]", "::1", "::1"),
+        ("node1:5", "tcp://node1:5", "node1"),
+    ],
+)
+def test_the_node_address_is_a_host(given, address, host):
+    made = config({"data": NODES | {"collective_node_address": given}})
+    assert (made.collective.node_address, made.collective.node_host) == (address, host)
+    assert len(made.unused()) == (address != host)
+
+
+@pytest.mark.parametrize(
     ("key", "value", "problem"),
     [
         ("global_address", "ws://node0:1", "has the scheme ws://"),
@@ -156,6 +171,8 @@ def test_the_global_address_is_tcp(given, address, host):
         ("global_address", ":29400", "needs a host name"),
         ("global_address", "node0:0", "needs a port from 1 to 65535"),
         ("global_address", "node0:http", "needs a port from 1 to 65535"),
+        ("node_address", "ws://node1", "has the scheme ws://"),
+        ("node_address", "node1:0", "needs a port from 1 to 65535"),
         ("node_address", "a b", "needs a host name"),
         ("data_service_port", 65536, "needs a port from 1 to 65535"),
     ],

@@ -19,7 +19,7 @@ def shifted(world, request, tmp_path):
     print("torn down")
 
 @ranks(1, 2)
-def test_sizes(): assert os.environ["WORLD_SIZE"] in "12" and dist.is_initialized()
+def test_sizes(): print("size", dist.get_world_size())
 
 @ranks(2)
 def test_fixture(world, shifted): assert shifted == world.rank + 10
@@ -104,8 +104,8 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize(
     ("test", "outcome", "words"),
     [
-        ("test_sizes[1ranks]", "passed", []),
-        ("test_sizes[2ranks]", "passed", []),
+        ("test_sizes[1ranks]", "passed", ["size 1"]),
+        ("test_sizes[2ranks]", "passed", ["size 2"]),
         ("test_fixture[10]", "passed", ["[rank1] torn down"]),
         ("test_method", "passed", []),
         ("test_assertion", "failure", [">       assert {", "{'rank': 1} != {'rank': 0}", "on rank 1 of 2"]),

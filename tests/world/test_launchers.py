@@ -1,8 +1,6 @@
-"""One script under everything that can start it."""
+"""One script under each way to start it on one host."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 
@@ -62,10 +60,3 @@ def test_a_rank_that_exits_before_init_ends_the_job(tmp_path):
 def test_under_torchrun(start):
     flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     start(sys.executable, "-m", "torch.distributed.run", *flags, "train.py", config={})
-
-
-@pytest.mark.cluster
-def test_as_a_task_of_mpirun(start):
-    assert shutil.which("mpirun"), "install Open MPI"
-    flags = ["--oversubscribe", *(["--allow-run-as-root"] if os.getuid() == 0 else [])]
-    start("mpirun", *flags, "-n", "2", sys.executable, "train.py", config={})

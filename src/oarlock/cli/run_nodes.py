@@ -99,7 +99,7 @@ def _take_config(args: argparse.Namespace, collective: Collective) -> None:
     said = {
         "nnodes": ("num_nodes", (collective.num_nodes, collective.num_nodes)),
         "rdzv_endpoint": ("global_address", endpoint),
-        "local_addr": ("node_address", collective.node_address),
+        "local_addr": ("node_address", collective.node_host),
         "master_addr": ("global_address", collective.host),
         "master_port": ("global_address", collective.port),
     }

@@ -38,5 +38,13 @@ def parse_endpoint(text: str, source: str) -> tuple[str, int]:
     return parse_host(host, source), parse_port(port, source)
 
 
+def parse_address(text: str, source: str) -> tuple[str, int | None]:
+    """A host, which may be written as an endpoint."""
+    host = re.sub("(?i)^tcp://", "", text)
+    if "://" in host or re.fullmatch(r"(\[.*\]|[^:]*):[^:]*", host):
+        return parse_endpoint(text, source)
+    return parse_host(host, source), None
+
+
 def join_endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

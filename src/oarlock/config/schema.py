@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from oarlock.config.address import join_endpoint, parse_endpoint, parse_host, parse_port
+from oarlock.config.address import join_endpoint, parse_address, parse_endpoint, parse_port
 from oarlock.config.tables import Table, quote
 from oarlock.errors import ConfigError
 
@@ -52,8 +52,13 @@ class Collective:
     num_nodes: int
     host: str
     port: int
-    node_address: str
+    node_host: str
+    node_port: int | None
     data_service_port: int
+
+    @property
+    def node_address(self) -> str:
+        return f"tcp://{join_endpoint(self.node_host, self.node_port)}" if self.node_port else self.node_host
 
     @property
     def global_address(self) -> str:
@@ -91,7 +96,7 @@ class ParallelConfig(Table):
         return Collective(
             nodes,
             *parse_endpoint(meeting, about_meeting),
-            parse_host(node, about_node),
+            *parse_address(node, about_node),
             parse_port(str(port), about_port),
         )
 
@@ -160,11 +165,13 @@ class ParallelConfig(Table):
         if self.pipeline.enabled is False and (self.pipeline.stage_count or 1) > 1:
             stages, enabled = self._quote("pipeline.stage_count"), self._quote("pipeline.enabled")
             notes.append(f"{stages} has no effect while {enabled}")
+        if (collective := self.collective) and collective.node_port:
+            notes.append(f"the port in {self._quote('data.collective_node_address')} has no effect")
         return notes
 
     def differences(self, other: "ParallelConfig") -> dict[str, tuple[Any, Any]]:
         """Both values of each key on which two members of one job may not differ, but do."""
-        values = {key: (self.value_of(key), other.value_of(key)) for key in self.keys()}
+        values = {key: (self.value_of(key), other.value_of(key)) for key in self.kinds()}
         # Each node has its own address, and may know the meeting place by another name.
         del values["data.collective_node_address"], values["data.collective_global_address"]
         del values["data.collective_data_service_port"]

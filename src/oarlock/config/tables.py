@@ -5,6 +5,7 @@ import difflib
 import json
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
@@ -27,7 +28,7 @@ class Table:
 
     @classmethod
     def parse_pairs(cls, pairs: Iterable[tuple[str, Any]]) -> Settings:
-        kinds = _kinds(cls)
+        kinds = cls.kinds()
         settings: Settings = {}
         for key, value in pairs:
             if value is None:
@@ -42,8 +43,19 @@ class Table:
         return settings
 
     @classmethod
-    def keys(cls) -> list[str]:
-        return list(_kinds(cls))
+    @cache
+    def kinds(cls) -> dict[str, Any]:
+        """The type of each dotted key."""
+        kinds: dict[str, Any] = {}
+        for field in dataclasses.fields(cls):
+            kind: Any = field.type
+            if _is_table(kind):
+                kinds.update({f"{field.name}.{key}": inner for key, inner in kind.kinds().items()})
+            elif get_origin(kind) in (Union, UnionType):
+                (kinds[field.name],) = set(get_args(kind)) - {NoneType}
+            else:
+                kinds[field.name] = kind
+        return kinds
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -91,19 +103,6 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Table)
-
-
-def _kinds(table: type[Table]) -> dict[str, Any]:
-    kinds: dict[str, Any] = {}
-    for field in dataclasses.fields(table):
-        kind: Any = field.type
-        if _is_table(kind):
-            kinds.update({f"{field.name}.{key}": inner for key, inner in _kinds(kind).items()})
-        elif get_origin(kind) in (Union, UnionType):
-            (kinds[field.name],) = set(get_args(kind)) - {NoneType}
-        else:
-            kinds[field.name] = kind
-    return kinds
 
 
 def _arguments(table: type[Table], settings: Settings, prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The local bridge: `python train.py` becomes `oarlock run train.py` when the config asks for ranks."""
 
+import builtins
 import json
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from oarlock.config import ParallelConfig
-from oarlock.config.sources import FLAGS_VARIABLE
+from oarlock.config.sources import FILE_VARIABLE, FLAGS_VARIABLE
 from oarlock.errors import ConfigError
 
 
@@ -16,6 +17,7 @@ def hand_to_launcher(config: ParallelConfig) -> NoReturn:
     ranks = config.ranks_per_node()
     options, target, arguments = _command_line(config.ranks_needed())
     environ = {**os.environ, FLAGS_VARIABLE: json.dumps(config.settings())}
+    environ.pop(FILE_VARIABLE, None)  # Its settings are among those.
     command = [sys.executable, *options, "-m", "oarlock", "run", "-n", str(ranks), *target, *arguments]
     _return_to_first_folder(target)
     sys.stdout.flush()
@@ -46,7 +48,9 @@ def _command_line(ranks: int) -> tuple[list[str], list[str], list[str]]:
             options += [flags] if flags != "-" else []
             target = ["-m", module or rest.pop(0)] if is_module else []
     is_script = target and not (sys.flags.interactive or multiprocessing.parent_process())
-    is_hosted = "PYTEST_CURRENT_TEST" in os.environ and "_pytest" in sys.modules
+    # Under pytest or IPython's %run, the command line is the host's and not the script's.
+    is_test = "PYTEST_CURRENT_TEST" in os.environ and "_pytest" in sys.modules
+    is_hosted = is_test or hasattr(builtins, "__IPYTHON__")
     if not is_script or is_hosted or not hasattr(sys.modules["__main__"], "__file__"):
         raise ConfigError(
             f"the config asks for {ranks} ranks, which init() can only start from a script. In a notebook, "

@@ -38,18 +38,17 @@ def test_from_a_notebook(tmp_path, monkeypatch):
 
     def run(cell):
         shown = []
-        reply = client.execute_interactive(
-            cell, timeout=150, output_hook=lambda message: shown.append(message["content"].get("text", ""))
-        )
-        return "".join(shown) + reply["content"].get("evalue", ""), reply["content"]["status"]
+        client.execute_interactive(cell, timeout=150, output_hook=lambda sent: shown.append(sent["content"]))
+        return ["".join(content.get(part, "") for content in shown) for part in ("text", "evalue")]
 
     try:
-        (training, first), (failure, second) = map(run, examples("From a notebook"))
-        bridge, third = run("oarlock.init({'world_size': 2})")
+        (training, first_error), (failure, second_error) = map(run, examples("From a notebook"))
+        (tmp_path / "train.py").write_text("import oarlock; oarlock.init({'world_size': 2})")
+        _, bridge = run("%run train.py")
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
-    assert (first, second, third) == ("ok", "ok", "error"), (training, failure)
+    assert first_error == second_error == ""
     assert sorted(training.splitlines()) == ["[rank1] gradient 1.5", "gradient 1.5"]
     assert "return 1 / world.rank" in failure
     assert "oarlock.spawn(fn, 2" in bridge

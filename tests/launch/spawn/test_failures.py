@@ -116,12 +116,13 @@ def test_after_ctrl_c_every_rank_is_gone_and_the_next_call_works(tmp_path):
 
 def test_a_dead_server_is_replaced_and_the_new_one_dies_with_the_caller(tmp_path):
     program = f"""
-import oarlock, os, pathlib, psutil, time
+import oarlock, os, pathlib, psutil, sys, time
 def sleep(world):
     pathlib.Path({str(tmp_path)!r}, str(os.getpid())).touch()
     pathlib.Path({str(tmp_path)!r}, str(os.getppid())).touch()
     time.sleep(600)
-server = psutil.Process(*oarlock.spawn(lambda world: os.getppid(), 1))
+os.environ["OARLOCK_PRELOAD"] = "wave"
+server = psutil.Process(*oarlock.spawn(lambda world: sys.modules["wave"] and os.getppid(), 1))
 server.kill()
 os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
 oarlock.spawn(sleep, 2)
