@@ -17,6 +17,7 @@ from oarlock.backend import pinning
 from oarlock.backend.attach import CannotShare, Introduction
 from oarlock.backend.channel import Channel
 from oarlock.backend.failures import name_ranks
+from oarlock.backend.gloo_exit import let_workers_finish
 from oarlock.backend.group import Group
 from oarlock.backend.pinning import pin
 from oarlock.backend.relay import Relay
@@ -145,4 +146,5 @@ def _waits() -> Iterator[activity.Wait]:
 def _at_exit() -> None:
     for group in list(_groups):
         group.prepare_for_exit()
+    let_workers_finish()
     pinning.release_at_exit()
