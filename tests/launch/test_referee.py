@@ -1,5 +1,7 @@
 """Real faults in real ranks, on shared memory and on plain Gloo."""
 
+import sys
+
 import pytest
 
 GLOO = {"OARLOCK_COLLECTIVES": "gloo"}
@@ -63,6 +65,49 @@ def test_a_barrier_in_a_finally_block_does_not_hide_the_error(job):
             dist.barrier()
     """
     job(source).failed("exception", [1], "the real cause")
+
+
+def test_an_error_is_found_while_its_rank_is_still_tidying_up(job):
+    source = """
+        dist.init_process_group()
+        try:
+            assert rank != 1, "the real cause"
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+            time.sleep(600 * rank)
+    """
+    job(source, grace_after_failure=0.1).failed("exception", [1], "the real cause", "train.py:6")
+
+
+def test_a_loader_workers_error_is_traced_to_the_data_set(job):
+    source = """
+        class Rows:
+            def __len__(self): return 1
+            def __getitem__(self, index): return {}["label"]
+        list(torch.utils.data.DataLoader(Rows(), num_workers=1))
+    """
+    headline, place, *_ = job(source, 1).failed("exception", [0]).report.message.splitlines()
+    assert headline == "rank 0 raised KeyError: 'label' (in DataLoader worker process 0)"
+    assert "train.py:6 in __getitem__" in place
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_slow_gloo_thread_does_not_abort_the_exit(job):
+    source = """
+        dist.init_process_group()
+        core = {sorted(os.sched_getaffinity(0))[-rank]}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, core)
+            if "gloo_run" in open(f"/proc/self/task/{thread}/comm").read():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        class SlowToDie:
+            def __del__(self, sleep=time.sleep): sleep(0.2)
+        kept = SlowToDie()
+        dist.all_reduce(torch.ones(1))
+    """
+    for _ in range(3):
+        job(source, env=GLOO).succeeded()
 
 
 def test_a_victim_that_catches_the_error_and_exits_is_still_a_victim(job):
@@ -211,4 +256,5 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(job):
         dist.barrier()
         time.sleep(600) if rank == 0 else 1 / 0
     """
-    job(source, grace_after_failure=0.2).failed("exception", [1])
+    (notice,) = job(source, grace_after_failure=1.5).failed("exception", [1]).notices
+    assert notice.startswith("rank 1 raised ZeroDivisionError: division by zero; giving rank")

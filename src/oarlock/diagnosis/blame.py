@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from textwrap import indent
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from oarlock.diagnosis.activity import Failure
 from oarlock.diagnosis.ending import fallout_in
@@ -62,6 +62,13 @@ class Blame(Narrator):
         sound = {rank for rank, state in self.states.items() if not state.failed}
         ended = {rank for rank in sound if self.states[rank].ending or self.states[rank].exit_code == 0}
         left = sound.intersection(_named_by(victims)) or ended
+        # A `finally` block has destroyed the group, and is still tidying up.
+        unwinding = [
+            structs.replace(self.states[rank], ending=self.states[rank].sighting.unwinding)
+            for rank in sorted(left)
+        ]
+        if raised := [state for state in unwinding if state.ending and not state.ending.fallout]:
+            return self._own_failure(raised)
         return self.desertion(sorted(left)) if left else self._own_failure(victims)
 
     def desertion(self, ranks: list[int]) -> Report:
@@ -92,7 +99,7 @@ class Blame(Narrator):
         ring = " -> ".join(f"rank {rank}" for rank in [*cycle[:8], cycle[0]])
         headline = f"deadlock: {self.who(culprits or cycle)} wait for each other"
         headline += f" ({ring})" if len(cycle) <= 8 else ""
-        entries = self.entries(self.waiting([*cycle, *sorted(knot - set(cycle))]))
+        entries = self.entries(self.doing([*cycle, *sorted(knot - set(cycle))]))
         return Report("deadlock", sorted(culprits or cycle), layout(headline, entries))
 
     def stall(self, seconds: float, label: str) -> Report:

@@ -5,11 +5,12 @@ import time
 import traceback
 
 from oarlock.diagnosis import activity
-from oarlock.diagnosis.stacks import encodable, is_launcher, raised_stack
+from oarlock.diagnosis.stacks import encodable, is_launcher, printed_stack, raised_stack
 from oarlock.diagnosis.state import Ending, Fallout
 from oarlock.errors import CollectiveError
 
 MAX_TEXT = 20_000
+_FROM_WORKER = "\nOriginal Traceback (most recent call last):"
 
 # Gloo, NCCL and the store say what went wrong in words only.
 _ENGINE = re.compile(r"gloo|nccl|c10d|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
@@ -41,6 +42,8 @@ def describe_ending(error: BaseException | None) -> Ending:
     if not isinstance(error, SystemExit):
         ending.code = 130 if isinstance(error, KeyboardInterrupt) else 1
         ending.summary, ending.traceback = _formatted(error)
+        if _FROM_WORKER in (text := _text(error)):
+            _follow_into_worker(ending, text)
     elif isinstance(error.code, int):
         ending.code = error.code & 0xFF
     elif error.code is not None:
@@ -48,6 +51,15 @@ def describe_ending(error: BaseException | None) -> Ending:
     if ending.code:
         _find_fallout(ending, error)
     return ending
+
+
+def _follow_into_worker(ending: Ending, text: str) -> None:
+    """A DataLoader raises its worker's error again, with the first traceback in the message."""
+    where, _, original = text.partition(_FROM_WORKER)
+    ending.stack += printed_stack(original)
+    last_frame_on = original.rpartition('\n  File "')[2].splitlines()[1:]
+    if said := next((line for line in last_frame_on if line and not line.startswith(" ")), ""):
+        ending.summary = encodable(f"{said[:300]} (in {where.partition(' in ')[2].strip().rstrip('.')})")
 
 
 def _find_fallout(ending: Ending, error: BaseException) -> None:

@@ -11,8 +11,9 @@ from types import FrameType
 
 from oarlock.diagnosis import activity
 from oarlock.diagnosis.activity import Wait
+from oarlock.diagnosis.ending import describe_ending
 from oarlock.diagnosis.stacks import live_stack
-from oarlock.diagnosis.state import Sighting
+from oarlock.diagnosis.state import Ending, Sighting
 from oarlock.diagnosis.waits import GLOO
 
 # Where a thread stands while C++ makes it wait for a collective: DDP's reducer, or a future.
@@ -75,7 +76,13 @@ class Sight:
             for thread, frame in frames.items()
         )
         shown = next((thread for thread in held if thread not in ours), self._main)
-        return Sighting(live_stack(frames.get(self._main if self._main in held else shown)), waits, blocked)
+        stack = live_stack(frames.get(self._main if self._main in held else shown))
+        return Sighting(stack, waits, blocked, unwinding=self._unwinding())
+
+    def _unwinding(self) -> Ending | None:
+        found: object = sys._current_exceptions().get(self._main)
+        error = found[1] if isinstance(found, tuple) else found  # A triple before Python 3.12.
+        return describe_ending(error) if isinstance(error, Exception) else None
 
     def _main_is_idle(self) -> bool:
         if not hasattr(time, "pthread_getcpuclockid"):

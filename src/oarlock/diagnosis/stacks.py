@@ -48,6 +48,12 @@ def dumped_stack(dump: str, *, crashed: bool) -> list[Frame]:
     return _described((_unescaped(file), int(line), function) for file, line, function in reversed(found))
 
 
+def printed_stack(text: str) -> list[Frame]:
+    """From the text of a traceback."""
+    found = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text, re.MULTILINE)
+    return _described((file, int(line), function) for file, line, function in found)
+
+
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's own code, or the nearest thing to it."""
     for origin in ("user", "library", "runtime"):

@@ -57,6 +57,8 @@ class Sighting(Struct, omit_defaults=True):
     blocked: bool = False
     """No thread of the rank can do anything until one of `waits` moves."""
     calls: list[Call] = []
+    unwinding: Ending | None = None
+    """The exception for which the main thread is in an `except` or `finally` block."""
 
 
 class RankState(Struct, omit_defaults=True):

@@ -94,10 +94,13 @@ class Narrator:
 
     def doing(self, ranks: Iterable[int]) -> dict[int, str]:
         """What each of these ranks is doing, with its stack."""
-        return {
-            rank: self.waiting([rank])[rank] if rank in self.graph.held else _doing(self.states[rank])
-            for rank in ranks
-        }
+        texts = {}
+        for rank in ranks:
+            state = self.states[rank]
+            texts[rank] = self.waiting([rank])[rank] if rank in self.graph.held else _doing(state)
+            if error := state.sighting.unwinding:
+                texts[rank] += f"\n  while handling {error.summary}{at(error.stack)}"
+        return texts
 
     def picture(self) -> list[str]:
         """Every rank of a running job."""

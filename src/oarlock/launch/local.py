@@ -1,6 +1,5 @@
 """One attempt at a job that has one host, from any thread. Both `oarlock run` and `spawn` come here."""
 
-import signal
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -57,19 +56,6 @@ def supervise(
         stack.enter_context(supervisor)
         loop.run_until(lambda: verdicts or interrupts.first)
         referee.retire()
-        wind_down(supervisor, interrupts, job.limits.grace_after_failure, job.limits.grace_after_signal)
-    return Outcome(verdicts[0].report if verdicts else None, supervisor.states)
-
-
-def wind_down(
-    supervisor: Supervisor, interrupts: Interrupts, grace: float, grace_after_signal: float
-) -> None:
-    """Asks the ranks to end, and gives them their time. A signal to the launcher is passed on instead."""
-    loop = interrupts.loop
-    if not interrupts.first:
-        supervisor.interrupt(signal.SIGTERM, spare_ending=True)
-        loop.run_until(lambda: supervisor.has_ended or interrupts.first, grace)
-    if interrupts.first:
-        # Python ignores SIGPIPE, which here only means that nobody reads the output any more.
-        supervisor.interrupt(signal.SIGTERM if interrupts.first == signal.SIGPIPE else interrupts.first)
-        loop.run_until(lambda: supervisor.has_ended or interrupts.is_urgent, grace_after_signal)
+        report = verdicts[0].report if verdicts else None
+        supervisor.wind_down(interrupts, report, job.limits.grace_after_failure)
+    return Outcome(report, supervisor.states)

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from oarlock.diagnosis.blame import Report
 from oarlock.diagnosis.state import States
+from oarlock.diagnosis.wording import numbered
+from oarlock.launch.interrupts import Interrupts
 from oarlock.launch.job import Job, Placement
 from oarlock.launch.loop import Loop
 from oarlock.launch.messages import Update
@@ -17,6 +20,7 @@ from oarlock.launch.worker import Worker
 ANSWER_TIME = 0.3
 DUMP_TIME = 0.1
 LEFTOVER_GRACE = 0.5
+SLOW_TO_END = 1.0
 
 
 class Supervisor:
@@ -31,7 +35,7 @@ class Supervisor:
         sink: Sink,
         tell: Callable[[Update], object],
     ) -> None:
-        self._loop, self._tell = loop, tell
+        self._loop, self._tell, self._sink, self._limits = loop, tell, sink, job.limits
         self._look = 0
         self._lookers: list[Callable[[], object]] = []
         self._is_stopping = self._is_closed = False
@@ -62,11 +66,23 @@ class Supervisor:
         """Looks at every rank for the referee."""
         self._look_then(lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look)))
 
-    def interrupt(self, number: int, *, spare_ending: bool = False) -> None:
-        """Asks the ranks to end. With `spare_ending`, those in their exit hooks are left to finish."""
+    def wind_down(self, interrupts: Interrupts, report: Report | None, grace: float) -> None:
+        """Asks the ranks to end, and gives them their time. A signal to the launcher is passed on instead."""
         self._is_stopping = True
-        for worker in self.workers:
-            worker.interrupt(number, spare_if_ending=spare_ending)
+        if not interrupts.first:
+            for worker in self.workers:
+                worker.interrupt(signal.SIGTERM, spare_if_ending=True)
+            reminder = self._loop.after(SLOW_TO_END, lambda: self._tell_of_delay(report, grace))
+            self._loop.run_until(lambda: self.has_ended or interrupts.first, grace)
+            reminder.cancel()
+        if interrupts.first:
+            # Python ignores SIGPIPE, which here only means that nobody reads the output any more.
+            number = signal.SIGTERM if interrupts.first == signal.SIGPIPE else interrupts.first
+            for worker in self.workers:
+                worker.interrupt(number, spare_if_ending=False)
+            self._loop.run_until(
+                lambda: self.has_ended or interrupts.is_urgent, self._limits.grace_after_signal
+            )
 
     def close(self) -> None:
         self._is_stopping = self._is_closed = True
@@ -86,6 +102,12 @@ class Supervisor:
         finally:
             for worker in self.workers:
                 worker.close()
+
+    def _tell_of_delay(self, report: Report | None, grace: float) -> None:
+        """The report has to come last, but its first line need not wait."""
+        if slow := [worker.state.rank for worker in self.workers if worker.process.is_running]:
+            headline = report.message.splitlines()[0] + "; " if report else ""
+            self._sink.notice(f"{headline}giving {numbered('rank', slow)} up to {grace:g} s to end")
 
     def _look_for_status(self, reply: Callable[[States], object]) -> None:
         self._look_then(lambda: reply(self.states))

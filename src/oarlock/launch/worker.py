@@ -107,7 +107,7 @@ class Worker:
             self.process.close()
         elif self._is_program or number == signal.SIGINT:
             self.process.signal_group(number)
-        elif not (spare_if_ending and self._state.ending):
+        elif not (spare_if_ending and (self._state.ending or self._state.sighting.unwinding)):
             self.process.send_signal(number)
         self.process.signal_group(signal.SIGCONT)
 

@@ -15,7 +15,6 @@ from oarlock.launch.cluster.protocol import Over, Ready, Refusal, Start, ToNode
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.interrupts import Interrupts
 from oarlock.launch.job import Job
-from oarlock.launch.local import wind_down
 from oarlock.launch.messages import Look, Notice
 from oarlock.launch.output.console import Console
 from oarlock.launch.process.client import ForkServer
@@ -92,7 +91,7 @@ class Node:
             over = order if isinstance(order, Over) else Over()
             limits = job.limits
             grace = limits.grace_after_signal if over.is_orderly else limits.grace_after_failure
-            wind_down(supervisor, self._interrupts, grace, limits.grace_after_signal)
+            supervisor.wind_down(self._interrupts, over.report, grace)
         console.end_attempt(supervisor.states, over.report)
         self._store.close()
         return over
