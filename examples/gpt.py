@@ -103,7 +103,8 @@ def main():
     torch.manual_seed(0)
     model = oarlock.parallelize(GPT(), tensor_plan=TENSOR_PLAN)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    batches = oarlock.Batches(windows, args.batch_size, epochs=args.steps)  # --steps ends the loop
+    batch_size = min(args.batch_size, len(windows))
+    batches = oarlock.Batches(windows, batch_size, epochs=args.steps, drop_last=True)  # --steps ends the loop
     if args.checkpoint and oarlock.load(args.checkpoint, model, optimizer, batches, missing_ok=True):
         world.print(f"resumed at step {batches.step}")
 
@@ -113,7 +114,7 @@ def main():
         model.clip_grad_norm(1.0)
         optimizer.step()
         optimizer.zero_grad()
-        rows += min(args.batch_size, len(windows))
+        rows += batch_size
         if batches.step % args.every == 0 or batches.step in (1, args.steps):
             speed = rows * CONTEXT / (time.perf_counter() - start)
             world.print(f"step {batches.step:4} loss {loss:.4f} {speed:8,.0f} tokens/s")

@@ -59,7 +59,7 @@ def test_mnist_counts_each_test_image_once(tmp_path):
         "mnist.py", "--data", tmp_path, "--batch-size", 16, "--checkpoint", tmp_path, launcher="-n 2"
     )
 
-    assert output.splitlines()[-1].endswith(f"test accuracy {6 / 7:.4f}")
+    assert output.splitlines()[-1] == f"test accuracy {6 / 7:.4f}"
     assert list(tmp_path.glob("oarlock-*"))
 
 
