@@ -26,9 +26,12 @@ def test_fixture(world, shifted): assert shifted == world.rank + 10
 
 @ranks(1)
 class TestClass:
-    def test_method(self, world, monkeypatch):
-        monkeypatch.setattr(world, "size", 7)
-        assert world.size == 7
+    @pytest.fixture
+    def own(self, world): self.size = world.size
+
+    def test_method(self, own, monkeypatch):
+        monkeypatch.setattr(self, "size", self.size + 1)
+        assert self.size == 2
 
 @ranks(2)
 def test_assertion(world):
@@ -47,9 +50,8 @@ def test_skip(world):
 
 @ranks(2)
 def test_skip_hides_nothing(world):
-    if world.rank == 0:
-        time.sleep(0.05)
-        pytest.skip()
+    if world.rank == 0: pytest.skip()
+    time.sleep(0.5)
     assert world.rank == 0
 
 @ranks(1)
@@ -111,7 +113,7 @@ def reports(tmp_path_factory):
         ("test_assertion", "failure", [">       assert {", "{'rank': 1} != {'rank': 0}", "on rank 1 of 2"]),
         ("test_assertion", "failure", ["[rank1] said 1"]),
         ("test_raises", "failure", ["DID NOT RAISE", "on rank 0 of 1"]),
-        ("test_skip", "pytest.skip", ["not on rank 1"]),
+        ("test_skip", "pytest.skip", ["not on rank 1", "test_suite.py"]),
         ("test_skip_hides_nothing", "failure", ["assert 1 == 0"]),
         ("test_xfail_call", "pytest.xfail", ["known"]),
         ("test_xfail_mark", "pytest.xfail", []),

@@ -5,7 +5,7 @@ pytest loads this in every project that has Oarlock installed, so the rest is im
 
 import inspect
 import sys
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import pytest
@@ -55,7 +55,11 @@ def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: pytest.Fix
         return None
     if "request" in arguments:
         arguments["request"] = SimpleNamespace(param=getattr(request, "param", None))
-    deferred = RankFixture(fixturedef.func, arguments)
+    function = fixturedef.func
+    # A class's fixture was found on some other instance than the one that runs the test.
+    if inspect.ismethod(function) and isinstance(request.instance, type(function.__self__)):
+        function = MethodType(function.__func__, request.instance)
+    deferred = RankFixture(function, arguments)
     fixturedef.cached_result = (deferred, fixturedef.cache_key(request), None)  # type: ignore[arg-type]
     return deferred
 

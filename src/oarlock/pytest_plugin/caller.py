@@ -9,7 +9,7 @@ import pytest
 
 from oarlock.errors import ConfigError
 from oarlock.launch.spawn.call import Finished, UnsendableArgument, run_on_ranks
-from oarlock.pytest_plugin.rank import Outcome, RankFixture, run_in_rank
+from oarlock.pytest_plugin.rank import Excused, Failed, RankFixture, run_in_rank
 
 _MOST_DIFF_LINES = 12
 _ARGUMENTS_BEFORE_FIXTURES = 2
@@ -47,7 +47,11 @@ def run_test(item: pytest.Function, marker: pytest.Mark) -> None:
         if finished.failure:
             _raise_outcome(item, finished, nproc)
         return
-    pytest.fail(problem, pytrace=False)
+    _fail(problem)
+
+
+def _fail(message: str) -> NoReturn:
+    pytest.fail(message, pytrace=False)
 
 
 def _for_ranks(value: Any) -> Any:
@@ -61,31 +65,29 @@ def _rank_count(item: pytest.Function, marker: pytest.Mark) -> Any:
     if len(marker.args) == 1:
         return marker.args[0]
     if not hasattr(item, "callspec") or "world" not in item.callspec.params:
-        pytest.fail("inside pytest.param, `ranks` takes one number of ranks", pytrace=False)
+        _fail("inside pytest.param, `ranks` takes one number of ranks")
     return item.callspec.params["world"]
 
 
 def _raise_outcome(item: pytest.Function, finished: Finished, nproc: int) -> NoReturn:
     __tracebackhide__ = True
-    assert finished.failure is not None
-    if finished.failure.kind != "exception" or not finished.exceptions:
-        pytest.fail(str(finished.failure), pytrace=False)
-    # One rank's skip must not hide another's failure.
-    failed = {rank: error for rank, error in finished.exceptions.items() if not _is_excuse(error)}
-    rank, error = next(iter((failed or finished.exceptions).items()))
-    if isinstance(error, Outcome):
-        if error.name != "fail":
-            getattr(pytest, error.name)(error.reason)
-        error = pytest.fail.Exception(error.reason).with_traceback(error.__traceback__)
-    if comparison := vars(error).pop("comparison", None) if isinstance(error, AssertionError) else None:
+    failure, errors = finished.failure, finished.exceptions
+    assert failure is not None
+    excuses = [error for error in errors.values() if isinstance(error, Excused)]
+    if failure.kind == "exit" and len(excuses) == len(failure.culprits):
+        excuse = excuses[0]
+        raise getattr(pytest, excuse.name).Exception(excuse.reason).with_traceback(excuse.__traceback__)
+    failed = {rank: error for rank, error in errors.items() if not isinstance(error, SystemExit)}
+    if failure.kind != "exception" or not failed:
+        _fail(str(failure))
+    rank, error = next(iter(failed.items()))
+    if isinstance(error, Failed):
+        error = pytest.fail.Exception(str(error)).with_traceback(error.__traceback__)
+    elif isinstance(error, AssertionError) and (comparison := vars(error).pop("comparison", None)):
         _add_diff(item, error, *comparison)
     others = ", ".join(str(other) for other in failed if other != rank)
     error.add_note(f"on rank {rank} of {nproc}" + (f" (also failed: {others})" if others else ""))
     raise error
-
-
-def _is_excuse(error: BaseException) -> bool:
-    return isinstance(error, Outcome) and error.name != "fail"
 
 
 def _add_diff(

@@ -23,12 +23,15 @@ class RankFixture:
         self.function, self.arguments = function, arguments
 
 
-class Outcome(Exception):
-    """Carries `pytest.skip`, `xfail` or `fail` out of a rank; pytest's own exceptions do not pickle."""
+class Failed(Exception):
+    """Stands for the exception of `pytest.fail`, which does not pickle."""
 
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(name, reason)
-        self.name, self.reason = name, reason
+
+class Excused(SystemExit):
+    """A skip or an xfail. The rank exits quietly, so the others run on and can still fail the test."""
+
+    name: str
+    reason: str
 
 
 def run_in_rank(world: object, test: Callable[..., Any], names: Sequence[str | None], *values: Any) -> None:
@@ -47,9 +50,13 @@ def run_in_rank(world: object, test: Callable[..., Any], names: Sequence[str | N
             set_up = _Fixtures(world, teardown).value_of
             arguments = dict(zip(names, map(set_up, values), strict=True))
             test(**{name: value for name, value in arguments.items() if name})
-    except (pytest.skip.Exception, pytest.fail.Exception) as error:
-        name = next(n for n in ("skip", "xfail", "fail") if isinstance(error, getattr(pytest, n).Exception))
-        raise Outcome(name, error.msg or "").with_traceback(error.__traceback__) from None
+    except (pytest.skip.Exception, pytest.xfail.Exception) as error:
+        excuse = Excused()
+        excuse.name = "skip" if isinstance(error, pytest.skip.Exception) else "xfail"
+        excuse.reason = error.msg or ""
+        raise excuse.with_traceback(error.__traceback__) from None
+    except pytest.fail.Exception as error:
+        raise Failed(error.msg or "").with_traceback(error.__traceback__) from None
     except AssertionError as error:
         *_, place = traceback.walk_tb(error.__traceback__)
         if comparisons and comparisons[0][:2] == place:

@@ -84,7 +84,7 @@ def test_an_exception_that_does_not_pickle_keeps_its_class():
 )
 def test_a_rank_that_ends_without_a_result(fault, kind):
     failure = failure_of(lambda world: world.rank == 1 and fault())
-    assert (failure.kind, failure.culprits, failure.__cause__) == (kind, [1], None)
+    assert (failure.kind, failure.culprits) == (kind, [1])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")

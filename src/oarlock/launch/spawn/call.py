@@ -116,7 +116,7 @@ def run_on_ranks(
             return Finished([], failure, _exceptions(replies, report.culprits, known))
         if silent := [number for number, reply in enumerate(replies) if _kind(reply) != rank.RESULT]:
             message = f"rank {silent[0]} exited with code 0 before the function returned"
-            return Finished([], JobFailed(message, "exit", silent), {})
+            return Finished([], JobFailed(message, "exit", silent), _exceptions(replies, silent, known))
         return Finished([_result(number, reply, known) for number, reply in enumerate(replies)], None, {})
 
 

@@ -74,7 +74,7 @@ def _run(get_call: Callable[[], Call], reply_fd: int) -> None:
                 "Return plain data or tensors"
             ) from None
     except BaseException as error:
-        if os.getpid() == pid and not isinstance(error, SystemExit):
+        if os.getpid() == pid:
             _reply(reply_fd, EXCEPTION, capture(error, known), known)
         raise
 
