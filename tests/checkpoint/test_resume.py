@@ -122,6 +122,23 @@ def test_each_rank_gets_its_own_state_back_and_another_layout_gets_rank_0s(tmp_p
     assert_identical(holder.state, {"rank": 0, "only 0": torch.ones(2), "only 1": torch.ones(2)})
 
 
+@pytest.mark.filterwarnings("ignore:.*batch statistics")
+def test_a_later_stages_batch_statistics_reach_another_layout(tmp_path):
+    def make():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(4)))
+
+    def train(world):
+        model = oarlock.parallelize(make())
+        model.forward_backward(lambda module, x: module(x).square().mean(), torch.arange(16.0).view(8, 2))
+        oarlock.save(tmp_path, model)
+
+    under("interleaved", train)
+    with oarlock.init():
+        module = make()
+        oarlock.load(tmp_path, module)
+    assert [norm.num_batches_tracked.item() for _, norm in module] == [2] * 4
+
+
 def test_an_object_that_holds_shards_is_resharded(tmp_path):
     def average(world, loading):
         run = Run()

@@ -19,7 +19,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """With tied, frozen and unused parameters, and sizes that do not divide evenly."""
+    """With tied, frozen, unused and scalar parameters, and sizes that do not divide evenly."""
 
     def __init__(self, width=7, depth=4, dropout=0.0):
         super().__init__()
@@ -29,13 +29,14 @@ class Net(nn.Module):
         self.head.weight = self.embed.weight
         self.unused = nn.Linear(2, 1)
         self.blocks[1].up.bias.requires_grad_(False)
+        self.gain = nn.Parameter(torch.tensor(0.5))
         self.register_buffer("scale", torch.rand(width))
 
     def forward(self, tokens):
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x)
-        return self.head(x * self.scale)
+        return self.head(x * self.scale) * self.gain
 
 
 def loss_fn(model, rows):
@@ -53,7 +54,7 @@ class Run:
         parameters = list(self.model.parameters())
         groups = [
             {"params": [p for p in parameters if p.ndim > 1], "lr": 0.01},
-            {"params": [p for p in parameters if p.ndim == 1], "lr": 0.02},
+            {"params": [p for p in parameters if p.ndim <= 1], "lr": 0.02},
         ]
         self.optimizer = optimizer(groups)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 6], 0.5)

@@ -24,6 +24,12 @@ class _Member(NamedTuple):
     synced: bool
 
 
+class _Group(NamedTuple):
+    packed: dict[str, Any]
+    """As in the optimizer's state dict."""
+    members: list[_Member]
+
+
 class OptimizerEntry:
     def __init__(self, name: str, optimizer: torch.optim.Optimizer, models: Sequence[ModelEntry]) -> None:
         if not models:
@@ -32,18 +38,18 @@ class OptimizerEntry:
         self.type = type(optimizer).__name__
         self._optimizer = optimizer
         self._present = optimizer.state_dict()
-        self._groups = self._members(models)
+        self._groups = self._name_groups(models)
 
-    def _members(self, models: Sequence[ModelEntry]) -> list[list[_Member]]:
+    def _name_groups(self, models: Sequence[ModelEntry]) -> list[_Group]:
         known = {
             id(parameter): (key if model is models[0] else f"{model.name}/{key}", model.synced)
             for model in reversed(models)
             for key, parameter in model.state.parameters.items()
         }
-        groups: list[list[_Member]] = []
+        groups = []
         strangers = 0
         for live, packed in zip(self._optimizer.param_groups, self._present["param_groups"], strict=True):
-            groups.append([])
+            groups.append(_Group(packed, []))
             for parameter, index in zip(live["params"], packed["params"], strict=True):
                 if id(parameter) in known:
                     name, synced = known[id(parameter)]
@@ -52,18 +58,16 @@ class OptimizerEntry:
                 else:
                     name, synced = f"(parameter {strangers} outside the models)", False
                     strangers += 1
-                groups[-1].append(_Member(name, index, parameter, synced))
+                groups[-1].members.append(_Member(name, index, parameter, synced))
         return groups
 
     def encode(self, tensors: Outgoing) -> Json:
         groups, options, states = [], [], []
-        for number, (packed, members) in enumerate(
-            zip(self._present["param_groups"], self._groups, strict=True)
-        ):
+        for packed, members in self._groups:
             shared = {key: value for key, value in packed.items() if key not in _LOCAL_OPTIONS}
             groups.append(tensors.encode(shared, f"{self.name}/options"))
             for member in members:
-                options.append([member.name, groups[number]])
+                options.append([member.name, groups[-1]])
                 if (state := self._present["state"].get(member.key)) is not None:
                     where = f"{self.name}/{member.name}"
                     states.append([member.name, tensors.encode(state, where, synced=member.synced)])
@@ -88,11 +92,9 @@ class OptimizerEntry:
         groups: list[dict[str, Any]] = []
         plan = Plan(
             lambda: self._optimizer.load_state_dict({**top, "state": state, "param_groups": groups}),
-            unclaimed=options.keys() - {member.name for members in self._groups for member in members},
+            unclaimed=options.keys() - {member.name for _, members in self._groups for member in members},
         )
-        for number, (packed, members) in enumerate(
-            zip(self._present["param_groups"], self._groups, strict=True)
-        ):
+        for number, (packed, members) in enumerate(self._groups):
             plan.differences += [
                 f"{m.name} is not in the checkpoint" for m in members if m.name not in options
             ]

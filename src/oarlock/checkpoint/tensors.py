@@ -13,6 +13,8 @@ from oarlock.checkpoint.manifest import StoredTensor
 from oarlock.checkpoint.values import Json
 from oarlock.errors import CheckpointError
 
+_COUNTERS = {"step", "mu_product", "mu", "eta"}  # of PyTorch's optimizers
+
 
 class Outgoing:
     """Names the tensors of this rank's states. Ranks store one copy of what has the same name."""
@@ -73,6 +75,9 @@ class Incoming:
             mesh = parameter.device_mesh
             return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
+        if parameter.ndim == 0 and not present:
+            # Here the shape cannot tell a moment, which is laid out like the parameter, from a counter.
+            present = {key: torch.empty_like(parameter) for key in values.entries(node).keys() - _COUNTERS}
         return values.decode(node, present, allocate, self._device)
 
     def into(self, node: Json, target: torch.Tensor) -> torch.Tensor:

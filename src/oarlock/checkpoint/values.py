@@ -23,7 +23,7 @@ Store = Callable[[str, torch.Tensor], str]
 Fetch = Callable[[Json, Any], torch.Tensor]
 """Takes a stored tensor's node and what is now in its place, and returns the tensor that will hold it."""
 
-_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size, deque)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
@@ -125,8 +125,10 @@ def decode(node: Json, like: Any, fetch: Fetch, device: torch.device) -> Any:
     if kind == "tensor":
         return fetch(node, like)
     if kind == "scalar":
-        where = device if node.get("accelerator") else "cpu"
-        return torch.tensor(inner(node["value"]), dtype=dtype_named(node["dtype"]), device=where)
+        value, dtype = inner(node["value"]), dtype_named(node["dtype"])
+        if isinstance(like, DTensor) and like.ndim == 0:
+            return torch.full_like(like, value, dtype=dtype)
+        return torch.tensor(value, dtype=dtype, device=device if node.get("accelerator") else "cpu")
     if kind == "ndarray":
         return fetch(node, None).numpy()
     if kind == "numpy":
