@@ -47,6 +47,9 @@ class World:
         if _active is not None:
             _active.close()  # Its group is gone, but it may have work to finish.
         _active = self
+        # Registered after the transport's hook, so that it runs while the groups are still whole.
+        atexit.unregister(_leave_at_exit)
+        atexit.register(_leave_at_exit)
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -133,7 +136,6 @@ def current_world() -> World:
     return world
 
 
-@atexit.register
 def _leave_at_exit() -> None:
     try:
         if _active is not None:
