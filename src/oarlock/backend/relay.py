@@ -134,22 +134,23 @@ class Relay:
                 return self._failure(job, *json.loads(first))
         return None
 
-    def _post_notice(self, sequence: int, why: Failure | str) -> None:
+    def _post_notice(self, why: Failure | str) -> None:
         if isinstance(why, str):
             notice = json.dumps(["peer_left", [self._me], f"rank {self._me} {why}"])
         else:
             notice = json.dumps([why.kind, why.culprits, why.message])
+        # The others may get through a job that we have begun, and miss us only in the next.
+        begun = self._jobs[0].sequence if self._jobs else None
         with suppress(RuntimeError):
-            # The others may get through the first without us.
-            for unfinished in (sequence, sequence + 1):
-                self._store.append(f"stopped/{unfinished}", notice + "\n")
+            for sequence in (begun, begun + 1) if begun else (self._sequence + 1,):
+                self._store.append(f"stopped/{sequence}", notice + "\n")
 
     def _stop(self, why: Failure | str) -> None:
         with self._changed:
             if self._why_stopped:
                 return
             if not isinstance(why, Failure) or why.kind != "mismatch":  # every rank sees a mismatch
-                self._post_notice(self._jobs[0].sequence if self._jobs else self._sequence + 1, why)
+                self._post_notice(why)
             self._why_stopped = why
             self._levels.stopped = True
             while self._jobs:
@@ -175,9 +176,8 @@ class Relay:
         if isinstance(self._why_stopped, Failure) and not op.succeeded:
             raise failures.as_error(self._why_stopped)
         if not op.succeeded:
-            raise CollectiveError(
-                f"{self._describe(op)} cannot run on group {self._name!r}: rank {self._me} {self._why_stopped}"
-            )
+            why = f"rank {self._me} {self._why_stopped}"
+            raise CollectiveError(f"{self._describe(op)} cannot run on group {self._name!r}: {why}")
 
     def poll(self, op: Job, timeout: float | None) -> bool:
         now, allowed, job = time.monotonic(), timeout or self._timeout(), self._current()
