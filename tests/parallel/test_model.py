@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from support.odd_models import PLAIN, PLAN, Net, in_turn, points, squared_error
+from support.odd_models import PLAIN, PLAN, Block, Net, in_turn, points, squared_error
 from support.parity import global_batches, layout, parallelized, share
 from torch import nn
 
@@ -181,13 +181,13 @@ def test_stock_optimizers_and_unfreezing(world):
 
 
 @on_every_axis()
-def test_a_loss_function_may_change_its_batch(world):
+def test_a_loss_function_may_change_its_batch_and_call_the_parallel_model(world):
     reference, model = with_reference(Net)
     x, y = points(2, 0)
     expected = squared_error(reference, (2 * x, y)).item()
     batch = {"x": x.clone(), "y": y}
     loss = model.forward_backward(
-        lambda net, batch: squared_error(net, (batch["x"].mul_(2), batch.pop("y"))), batch
+        lambda _, batch: squared_error(model, (batch["x"].mul_(2), batch.pop("y"))), batch
     )
     assert loss == pytest.approx(expected)
 
@@ -250,21 +250,29 @@ def test_batch_statistics_warn_and_agree_on_all_ranks(world):
     torch.testing.assert_close(dict(state_of(model).module.named_buffers()), dict(reference.named_buffers()))
 
 
+class Versioned(Block):
+    def get_extra_state(self):
+        return 1
+
+
 @on_every_axis()
 def test_state_covers_the_model_and_loads_in_place(world):
     def build():
-        net = Net()
+        net = Net(block=Versioned)
         net.blocks[3].norm.bias = net.blocks[0].norm.bias
         return net
 
     reference, model = with_reference(build)
     state = state_of(model)
-    assert state.shapes == {key: (value.shape, value.dtype) for key, value in reference.state_dict().items()}
+    assert all(state.shapes[name] == (each.shape, each.dtype) for name, each in reference.named_parameters())
+    torch.testing.assert_close(
+        model.full_state_dict(), dict(reference.state_dict()) if world.is_primary else {}
+    )
     assert state.aliases == {"blocks.3.norm.bias": "blocks.0.norm.bias"}
-    assert set().union(*everyones(set(state.tensors))) == set(state.shapes)
+    assert set().union(*everyones(set(state.tensors))) == set(reference.state_dict())
     assert all(state.tensors[name] is parameter for name, parameter in model.named_parameters())
-    for tensor in state.tensors.values():
-        local(tensor).detach().zero_()
+    for name in state.parameters:
+        local(state.tensors[name]).detach().zero_()
     assert model.forward_backward(squared_error, (torch.ones(2, 4), torch.ones(2, 3))) == 1
 
 

@@ -11,15 +11,16 @@ ALL = ODD + REAL
 HARD = [case for case in ALL if case.name in ("llama", "t5", "experts", "scalars_and_buffers", "routed")]
 FEW = [case for case in HARD if case.name in ("llama", "routed")]
 
+REENTRANT = {"reentrant": "set parallel.activation_checkpointing"}
 HIDDEN = "other than by returning it"
-SIDE_CHANNELS = {"stashed_penalty": HIDDEN, "shared_dict": HIDDEN, "mixtral": HIDDEN}
+SIDE_CHANNELS = {"stashed_penalty": HIDDEN, "shared_dict": HIDDEN, "mixtral": HIDDEN, **REENTRANT}
 SHARDED = {"weight_penalty": "a sharded parameter was used outside its own module"}
 
 LAYOUTS = {
     "single": (1, layout(), HARD, {}),
     "accumulated": (1, layout(microbatches=3, activation_checkpointing=True), ALL, {}),
     "ddp": (2, layout(microbatches=2), ALL, {}),
-    "fsdp": (2, layout(fsdp=True), ALL, SHARDED),
+    "fsdp": (2, layout(fsdp=True), ALL, SHARDED | REENTRANT),
     "tensor": (2, layout(tp=2), ALL, SHARDED),
     "1f1b": (2, layout(pp=2, microbatches=3), ALL, SIDE_CHANNELS),
     "gpipe": (3, layout(pp=3, schedule="gpipe", microbatches=2), HARD, {}),

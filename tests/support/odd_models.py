@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from support.parity import Case
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WIDTH = 6
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -153,6 +154,25 @@ class Gated(Block):
         return self.gate * super().forward(x) * (self.first + self.second) / 2 + self.offset
 
 
+class Recurrent(Block):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+        self.mix = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x):
+        return self.mix(self.gru(super().forward(x)[:, None].repeat(1, 2, 1))[0][:, -1])
+
+
+def own_checkpointing(reentrant):
+    def body(net, x):
+        for block in net.blocks:
+            x = checkpoint(block, x, use_reentrant=reentrant)
+        return x
+
+    return body
+
+
 def idle_and_frozen(net):
     net.spare = nn.Linear(2, 2)
     net.blocks[1].spare = nn.Linear(2, 2)
@@ -211,6 +231,9 @@ ODD = [
         lambda model, batch: squared_error(model, batch) + model.penalty,
     ),
     case("scalars_and_buffers", block=Gated),
+    case("recurrent", block=Recurrent),
+    case("own_checkpointing", own_checkpointing(reentrant=False)),
+    case("reentrant", own_checkpointing(reentrant=True)),
     case("idle_and_frozen", change=idle_and_frozen),
     case("tied_across_blocks", change=tie),
     case("reads_the_model", loss_fn=reads_the_model, change=add_extras),

@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from oarlock._torch_compat import modules
 
@@ -29,6 +30,22 @@ def test_callbacks_run_after_backward_and_can_queue_more():
     y.register_hook(hook)
     y.backward()
     assert seen == [True, 2, "last"] and not modules.in_backward()
+
+
+def test_hooks_are_seen():
+    plain, first, second = (nn.Parameter(torch.ones(())) for _ in range(3))
+    first.register_hook(print)
+    second.register_post_accumulate_grad_hook(print)
+    assert list(map(modules.has_hooks, (plain, first, second))) == [False, True, True]
+
+
+def test_only_reentrant_checkpointing_is_a_custom_function():
+    seen = []
+    for reentrant in (True, False):
+        x = torch.ones((), requires_grad=True)
+        checkpoint(lambda x: seen.append(modules.in_custom_function()) or -x, x, use_reentrant=reentrant)
+    with torch.no_grad(), torch.inference_mode():
+        assert [*seen, modules.in_custom_function()] == [True, False, False]
 
 
 def test_compiled_modules_are_recognized():

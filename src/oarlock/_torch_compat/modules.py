@@ -38,6 +38,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_hooks(parameter: torch.Tensor) -> bool:
+    """From `register_hook` or `register_post_accumulate_grad_hook`."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, as under reentrant checkpointing."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def after_backward(callback: Callable[[], object]) -> None:
     """Has the backward pass that is running call `callback` at its end, as DDP and FSDP do."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

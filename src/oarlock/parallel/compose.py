@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from oarlock._torch_compat.modules import is_compiled
+from oarlock._torch_compat.modules import has_hooks, is_compiled
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.blocks import Block, BlockNames, find_blocks, wrap_forward
@@ -59,6 +59,10 @@ def parallelize(
     divided = sharded or axes.replica_size > 1
     if divided:
         _check_compilation(module, found)
+    if (sharded or plan.cuts) and (hooked := [slot.name for slot in weights if has_hooks(slot.value)]):
+        raise ConfigError(
+            f"{hooked[0]!r} has a gradient hook, which its shard would lack; register hooks after parallelize"
+        )
 
     _parallelized.add(module)
     inexact = axes.data.size > 1 or config.microbatches > 1 or config.activation_checkpointing
@@ -88,7 +92,9 @@ def parallelize(
         replicas = Sharded(module, found, own, world.shard_mesh, axes.data, pipelined=stages is not None)
     else:
         replicas = Replicated([slot.value for slot in own], axes.data)
-    engine: Engine = Pipeline(stages, replicas, axes, config.pipeline.schedule) if stages else replicas
+    engine: Engine = (
+        Pipeline(stages, replicas, axes, streams, config.pipeline.schedule) if stages else replicas
+    )
 
     for slot, (original, attributes) in originals.items():
         if original() is not slot.value:

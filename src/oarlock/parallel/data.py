@@ -145,6 +145,8 @@ class Replicated:
 
     def call(self, forward: Callable[[], Any]) -> Any:
         self._watch()
+        # A backward pass that failed never reached the callback that does this.
+        self._on_gradient = self._average_afterwards
         return forward()
 
     @contextmanager

@@ -1,9 +1,11 @@
 """Cuts this rank's rows into microbatches, and learns what the other ranks hold."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -44,6 +46,8 @@ def cut(batch: Any, count: int, weight: Callable[[Any], Any] | None) -> list[tup
     rows = count_rows(batch)
     count = min(count, rows)
     edges = [index * (rows // count) + min(index, rows % count) for index in range(count + 1)] if rows else []
+    if count > 1:
+        map_tensors(partial(_warn_unless_rows, rows), batch)
     parts = []
     for start, stop in pairwise(edges):
         part = batch if count == 1 else take_rows(batch, start, stop)
@@ -73,6 +77,15 @@ def compare(batch: Any, weight: float, axes: Axes, streams: Streams) -> Deal:
                 "oarlock.Batches, or choose and augment rows by world.layout.data_parallel_rank alone"
             )
     return Deal(sum(weights[:: axes.replica_size]), any(checksums), len(set(checksums)) > 1)
+
+
+def _warn_unless_rows(rows: int, tensor: torch.Tensor) -> None:
+    if tensor.ndim and tensor.shape[0] not in (1, rows):
+        warnings.warn(
+            "a tensor in the batch has not one row for each sample, so every microbatch gets all of it; if "
+            "it does belong to the samples, stack it along the first axis, or use microbatches = 1",
+            stacklevel=1,
+        )
 
 
 def _checked(weight: Any) -> float:

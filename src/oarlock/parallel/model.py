@@ -97,7 +97,7 @@ class ParallelModel:
                 if not deal.anyone_has_rows:
                     break
                 repeated = repeated and not deal.replicas_differ
-                # FSDP reuses its tensors for training, so they must not be made in inference mode.
+                # What FSDP and a pipeline make here may be kept for training, so not in inference mode.
                 with self._setting.streams.preserved(), torch.inference_mode(False), torch.no_grad():
                     if self._audit and deal.total_weight:
                         self._audit.check_forward(self._engine, task, microbatches[:1])
@@ -140,6 +140,9 @@ class ParallelModel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the module, unless it is pipelined. `backward` then averages the replicas' gradients."""
+        if self._setting.busy:
+            # A loss function has called this model instead of the module that it was given.
+            return self._setting.module(*args, **kwargs)
         streams = self._setting.streams
         seed = None
         if torch.is_grad_enabled():

@@ -1,6 +1,6 @@
 """Extra forward passes that check a layout, and must leave no trace in the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -41,19 +41,29 @@ def _uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if compiler_loaded() else nullcontext()
 
 
-def agree(first: Any, second: Any) -> bool:
-    """Whether the tensors in two results differ by no more than rounding can explain."""
+def rounding(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    """The relative difference that rounding may cause in a model that computes in these dtypes."""
+    step = max(torch.finfo(dtype).eps for dtype in (*dtypes, torch.float32) if dtype.is_floating_point)
+    if device.type != "cpu":
+        # Accelerators may multiply float32 with as few digits as float16 has.
+        step = max(step, torch.finfo(torch.float16).eps)
+    return float(step**0.5 / 4)
+
+
+def agree(first: Any, second: Any, tolerance: float) -> bool:
+    """Whether the floating-point tensors in two results are equal but for rounding."""
     ours, theirs = take_apart(first)[1], take_apart(second)[1]
-    return len(ours) == len(theirs) and all(map(_close, ours, theirs))
+    return len(ours) == len(theirs) and all(
+        _close(*pair, tolerance) for pair in zip(ours, theirs, strict=True)
+    )
 
 
-def _close(first: Tensor, second: Tensor) -> bool:
+def _close(first: Tensor, second: Tensor, tolerance: float) -> bool:
     if first.shape != second.shape or not torch.equal(first.isnan(), second.isnan()):
         return False
-    if not first.is_floating_point():
-        return torch.equal(first, second)
-    step = torch.finfo(first.dtype).eps
-    if first.device.type != "cpu" and torch.get_float32_matmul_precision() != "highest":
-        step = max(step, torch.finfo(torch.float16).eps)
-    first, second = (tensor.double().nan_to_num(0, 0, 0) for tensor in (first, second))
-    return bool((first - second).norm() <= step**0.5 / 4 * first.norm() + step)
+    if not first.is_floating_point() or not first.numel():
+        return True
+    first, second = (tensor.double().nan_to_num(0, 0, 0).flatten() for tensor in (first, second))
+    # Not the largest error: rounding alone can send a few tokens to another expert.
+    error = (first - second).abs().kthvalue(1 + first.numel() * 9 // 10).values
+    return bool(error <= tolerance * first.square().mean().sqrt() + torch.finfo(torch.float32).eps)

@@ -51,13 +51,9 @@ def state_of(model: "ParallelModel | nn.Module") -> ModelState:
         module, streams = model._setting.module, model._setting.streams
     entries = _entries(module)
     shapes = {key: (value.shape, value.dtype) for key, value in entries.items() if isinstance(value, Tensor)}
-    first: dict[int, str] = {}
-    aliases = {
-        key: first[id(entries[key])] for key in shapes if first.setdefault(id(entries[key]), key) != key
-    }
     held = {key: value for key, value in entries.items() if not _is_elsewhere(value)}
     parameters = {uncompiled_key(name): parameter for name, parameter in model.named_parameters()}
-    return ModelState(module, parameters, held, shapes, aliases, streams)
+    return ModelState(module, parameters, held, shapes, _aliases(entries), streams)
 
 
 @torch.no_grad()
@@ -67,11 +63,10 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
     holdings = axes.pipeline.gather({key for key, value in entries.items() if not _is_elsewhere(value)})
     collects = axes.data.index == axes.tensor.index == 0
     wire = Wire(axes.pipeline)
-    gathered: dict[int, Any] = {}
+    aliases, gathered = _aliases(entries), {}
     for key, value in entries.items():
-        if id(value) in gathered:
+        if key in aliases:
             continue
-        gathered[id(value)] = None
         stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
         if stage == axes.pipeline.index:
             skeleton, tensors = take_apart(_whole(value) if isinstance(value, DTensor) else value)
@@ -80,11 +75,15 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
         elif axes.world.index == 0:
             skeleton, tensors = wire.receive(stage)
         if axes.world.index == 0:
-            gathered[id(value)] = put_together(
-                skeleton, [each.detach().to("cpu", copy=True) for each in tensors]
-            )
+            gathered[key] = put_together(skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
     wire.flush()
-    return {key: gathered[id(value)] for key, value in entries.items()} if axes.world.index == 0 else {}
+    return {key: gathered[aliases.get(key, key)] for key in entries} if axes.world.index == 0 else {}
+
+
+def _aliases(entries: dict[str, Any]) -> dict[str, str]:
+    tensors = {key: id(value) for key, value in entries.items() if not key.endswith("_extra_state")}
+    first = {tensor: key for key, tensor in reversed(tensors.items())}
+    return {key: first[tensor] for key, tensor in tensors.items() if first[tensor] != key}
 
 
 def _entries(module: nn.Module) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Setting:
     """No rank holds the whole model."""
     replicated: list[Slot]
     """The parameters that the model's code must see as plain tensors, though they are DTensors."""
+    busy: bool = False
+    """A forward pass is under way."""
 
     @contextmanager
     def applied(self, seed: int | None) -> Iterator[None]:
@@ -55,11 +57,14 @@ class Setting:
                 )
                 torch.backends.mha.set_fastpath_enabled(False)
             try:
+                self.busy = True
                 yield
             except RuntimeError as error:
                 if self.divided and "DTensor" in str(error):
                     raise ConfigError(_SHARDED) from error
                 raise
+            finally:
+                self.busy = False
 
 
 @dataclass

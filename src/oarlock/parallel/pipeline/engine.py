@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from oarlock.errors import ConfigError
@@ -20,17 +21,20 @@ from oarlock.parallel.pipeline.route import Route
 from oarlock.parallel.pipeline.split import Stages
 from oarlock.parallel.pipeline.trace import trace
 from oarlock.parallel.pipeline.wire import Wire
-from oarlock.parallel.rehearsal import agree, rehearsal
+from oarlock.parallel.rehearsal import agree, rehearsal, rounding
+from oarlock.parallel.streams import Streams
 from oarlock.parallel.task import Task, checked_loss
 
 
 class Pipeline:
-    def __init__(self, stages: Stages, replicas: Replicated | Sharded, axes: Axes, kind: str) -> None:
+    def __init__(
+        self, stages: Stages, replicas: Replicated | Sharded, axes: Axes, streams: Streams, kind: str
+    ) -> None:
         self._stages = stages
         self._replicas = replicas
         self._axis = axes.pipeline
         self._wire = Wire(self._axis)
-        self._interceptor = Interceptor(stages.blocks)
+        self._interceptor = Interceptor(stages, self._axis.index, streams)
         self._loans = Loans(stages, self._axis.index, self._wire)
         self._executor = Executor(kind, self._axis, self._wire, self._interceptor)
         self._own = [slot for slot, owner in stages.owner.items() if owner == self._axis.index]
@@ -117,7 +121,10 @@ class Pipeline:
             checked_loss(expected)
         with rehearsal(self._stages.module), self._loans.lent(route.borrowers):
             results = self._executor.run(route, task, [microbatch], train=False)
-        if self._axis.any([results is None or not all(agree(expected, result) for result in results)])[0]:
+        dtypes = [slot.value.dtype for slot in self._stages.owner] + [torch.bfloat16] * task.setting.bf16
+        tolerance = rounding(dtypes, self._axis.device)
+        proven = results is not None and all(agree(expected, result, tolerance) for result in results)
+        if self._axis.any([not proven])[0]:
             raise ConfigError(_UNREPEATABLE)
         return route
 

@@ -22,6 +22,8 @@ _ESCAPES = re.compile(
     r"item|tolist|numpy|equal|allclose|is_nonzero|nonzero|argwhere|masked_select|unique\w*|bincount"
     r"|__(bool|int|float|complex|index|array|contains|dlpack)__"
 )
+# Tensors that are made in inference mode have no version to tell a change.
+_IN_PLACE = re.compile(r"\w*[^_]_|__(iadd|isub|imul|itruediv|setitem)__")
 _RANDOM = re.compile(r"rand\w*|bernoulli_?|normal_?|uniform_|multinomial|dropout")
 
 
@@ -71,6 +73,8 @@ class Flow(TorchFunctionMode):
         changed = [
             tensor for tensor, before in zip(inputs, versions, strict=True) if version(tensor) != before
         ]
+        if inputs and inputs[0].is_inference() and _IN_PLACE.fullmatch(name):
+            changed.append(inputs[0])
         if self.inside is None:
             self._escaped |= self.read(_escaping(name, args, inputs))
         elif _ESCAPES.fullmatch(name):

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import Any
 
-from oarlock._torch_compat.modules import in_backward
+import torch
+
+from oarlock._torch_compat.modules import in_backward, in_custom_function
 from oarlock.errors import ConfigError
 from oarlock.parallel.blocks import Block, wrap_forward
 from oarlock.parallel.microbatches import Microbatch
+from oarlock.parallel.pipeline.split import Stages
+from oarlock.parallel.streams import Streams
 from oarlock.parallel.task import Task
 
 Visitor = Callable[[Block, Callable[[], Any]], Any]
@@ -20,35 +23,37 @@ NOT_CALLABLE = (
 
 
 class Interceptor:
-    def __init__(self, blocks: list[Block]) -> None:
+    def __init__(self, stages: Stages, stage: int, streams: Streams) -> None:
+        self._foreign = {block for block, runner in stages.runner.items() if runner != stage}
+        self._streams = streams
         self._visit: Visitor | None = None
         self._inside = False
-        for block in blocks:
+        for block in stages.blocks:
             wrap_forward(block.module, partial(self._call, block))
 
     def run(self, task: Task, microbatch: Microbatch, visit: Visitor) -> Any:
         """Runs the task, in which `visit(block, run)` stands for each call of a block."""
-        calls = count()
-
-        def visit_and_reseed(block: Block, run: Callable[[], Any]) -> Any:
-            output = visit(block, run)
-            # What comes next draws the same numbers whether the block ran here or was skipped.
-            task.setting.streams.reseed(hash((microbatch.seed, next(calls))))
-            return output
-
-        self._visit = visit_and_reseed
+        self._visit = visit
         try:
             return task(microbatch)
         finally:
             self._visit = None
 
     def _call(self, block: Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._inside or (self._visit is None and in_backward()):
+        if self._inside:
             return forward(*args, **kwargs)
-        if self._visit is None:
+        if self._visit is None and not in_backward():
             raise ConfigError(NOT_CALLABLE)
+        if in_custom_function() or (self._visit is None and block in self._foreign):
+            raise ConfigError(
+                f"the model's own checkpointing around {block.name!r} is reentrant or spans stages; turn it "
+                "off, and set parallel.activation_checkpointing = true"
+            )
+        run, seed = partial(forward, *args, **kwargs), torch.initial_seed()
         self._inside = True
         try:
-            return self._visit(block, partial(forward, *args, **kwargs))
+            return self._visit(block, run) if self._visit else run()
         finally:
             self._inside = False
+            # What comes next draws the same numbers, whether the block ran, was skipped or was recomputed.
+            self._streams.reseed(hash((seed,)))

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.microbatches import Microbatch
-from oarlock.parallel.rehearsal import agree, rehearsal
+from oarlock.parallel.rehearsal import agree, rehearsal, rounding
 from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import local
 from oarlock.parallel.task import Engine, Task
@@ -38,6 +38,7 @@ class Audit:
         self._layers = layers
         self._passed = False
         self._called = False
+        self._dtypes: set[torch.dtype] = set()
 
     def check_forward(self, engine: Engine, task: Task, microbatches: list[Microbatch]) -> None:
         if not self._passed:
@@ -63,7 +64,9 @@ class Audit:
             for gradient in [local(parameter.grad)]
         }
         first = self._axes.tensor.gather(sums)[0]
-        differing = [name for name in sums | first if not agree(first.get(name), sums.get(name))]
+        differing = [
+            name for name in sums | first if not agree(first.get(name), sums.get(name), self._tolerance)
+        ]
         problem = None
         if differing:
             problem = (
@@ -71,6 +74,10 @@ class Audit:
                 f'got a part of its gradient. Give its module the style "{SUMMED}". {_FIX}'
             )
         self._axes.world.refuse_if(problem)
+
+    @property
+    def _tolerance(self) -> float:
+        return rounding(self._dtypes, self._axes.device)
 
     def _compare(self, run: Callable[[], Any]) -> str | None:
         self._layers.as_one_process = True
@@ -89,7 +96,7 @@ class Audit:
         # A pipeline first traces the model, so only the last passes correspond.
         count = min(len(expected), len(found))
         for (name, ours), (_, theirs) in zip(expected[-count:], found[-count:], strict=True):
-            if not agree(ours, theirs):
+            if not agree(ours, theirs, self._tolerance):
                 return f"the tensor plan changes what the model computes, first at {name}. {_FIX}"
         return None
 
@@ -97,6 +104,7 @@ class Audit:
         seen: list[tuple[str, Any]] = []
 
         def observe(name: str, output: Tensor) -> None:
+            self._dtypes.add(output.dtype)
             seen.append((repr(name), output.flatten()[:: (output.numel() // _SAMPLE) | 1].clone()))
 
         self._layers.observe = observe
