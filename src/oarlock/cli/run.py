@@ -55,6 +55,10 @@ def main(argv: list[str]) -> int:
         numa_binding=args.numa_binding,
         share_stdin=True,
     )
+    if job.numa_binding and not _count_devices("gpu"):
+        raise ConfigError(
+            "--numa-binding needs GPUs to bind the ranks near, and there are none; leave it out"
+        )
     if job.virtual_local_rank:
         visible_device(job.env, nproc - 1)
     if args.local_ranks_filter and min(args.local_ranks_filter) >= nproc:
@@ -153,7 +157,7 @@ def _count_devices(kind: str) -> int:
     counted = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if counted.returncode:
         reason = counted.stderr.strip().rpartition("\n")[2]
-        raise ConfigError(f"cannot count the devices for --nproc-per-node {kind}: {reason}")
+        raise ConfigError(f"cannot count this node's devices: {reason}")
     return int(counted.stdout.split()[-1])
 
 

@@ -77,6 +77,8 @@ class Membership:
 
     @property
     def _coordinator_title(self) -> str:
+        if self.is_host:
+            return "its own store to start"
         return "the node that serves the rendezvous" if self._rendezvous.node_rank is None else "node 0"
 
     def connect(self, server: ForkServer) -> None:
@@ -220,10 +222,8 @@ class Membership:
                 self._lose_coordinator("timeout", silence(self._rendezvous))
                 return
         told, told_at = self._last_notice
-        # Until the fork server has imported torch, this node is itself what is being waited for.
-        is_news = self._waiting_for not in ("", told) and (
-            self._is_connected or self._waiting_for != self._coordinator_title
-        )
+        # Until the store's client has news, it is this launcher that is not ready.
+        is_news = self._waiting_for not in ("", told, self._coordinator_title)
         if is_news and time.monotonic() - told_at > _BETWEEN_NOTICES:
             self._last_notice = self._waiting_for, time.monotonic()
             self._on_message(Notice(f"waiting at {self.endpoint} for {self._waiting_for}"))

@@ -90,9 +90,10 @@ class ForkServer:
         hang_up(self._control)
         # It heeds this only while it is still importing, when it has no children.
         self._process.terminate()
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
+        deadline = time.monotonic() + 5
+        while self.is_alive and time.monotonic() < deadline:
+            time.sleep(0.002)
+        if self.is_alive:
             self._process.kill()
 
 
@@ -109,13 +110,6 @@ class _Forked:
                 return None
         self._is_reaped = True
         return 0
-
-    def wait(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while self.poll() is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired("the fork server", timeout)
-            time.sleep(0.002)
 
     def terminate(self) -> None:
         """It imports nothing, so there is nothing to cut short."""

@@ -164,6 +164,10 @@ class _Server:
         """Asks every descendant to end, then kills them as they come to us, until none is left."""
         deadline = time.monotonic() + LAST_GRACE
         asked: set[int] = set()
+        # As a rule only the store is left, which has just been killed.
+        for _ in range(20):
+            if self._reap():
+                time.sleep(0.002)
         while self._reap() and time.monotonic() < deadline + 3:
             import psutil
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import ModuleType
 
 from oarlock.launch.process import system
+from oarlock.launch.process.head_start import load_libtorch_beside_sympy
 from oarlock.launch.process.variables import import_time_changes
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -49,6 +50,8 @@ class Warmth:
         gc.disable()
         # Otherwise, asking whether CUDA is available starts the driver, which no fork survives.
         os.environ.setdefault(_ASK_NVML, "1")
+        if "torch._dynamo" in preload:
+            load_libtorch_beside_sympy()
         self._import(preload)
         # Else every child would unregister PyTorch's Python operators at exit, for a tenth of a second.
         for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
