@@ -35,8 +35,8 @@ def test_gpt_learns_and_resumes_under_every_axis_with_the_same_losses(tmp_path):
     assert "tokens/s" in alone and "sample:" in alone
 
     small += ["--checkpoint", tmp_path]
-    first = run("gpt.py", *small, "--steps", 3, launcher="-n 2")
-    second = run("gpt.py", *small, "--steps", 6, launcher="-n 8 --pp 2 --tp 2 --fsdp")
+    first = run("gpt.py", *small, "--steps", 3, launcher="-n 2 --fsdp")
+    second = run("gpt.py", *small, "--steps", 6, launcher="-n 4 --pp 2 --tp 2")
     assert "resumed at step 3" in second
     assert losses(first) | losses(second) == pytest.approx(expected, abs=2e-4)
 
