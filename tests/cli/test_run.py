@@ -49,6 +49,19 @@ def test_every_spelling_of_every_torchrun_flag_is_taken():
             assert (args.script, args.script_args) == ("train.py", ["--t", "-n"])
 
 
+def test_abbreviations_work_and_values_keep_their_underscores():
+    args = run_flags.parse(
+        ["--nproc", "2", "--nnode=1", "--log_dir=my_logs", "--role", "a_b", "--", "-odd.py"]
+    )
+    assert (args.nproc_per_node, args.log_dir, args.role, args.script) == (2, "my_logs", "a_b", "-odd.py")
+
+
+def test_a_static_range_of_nodes_means_its_maximum_as_in_torchrun():
+    notes = []
+    assert nodes("--nnodes 1:2", notes=notes).min_nodes == 2
+    assert "c10d" in notes[0]
+
+
 def test_flags_win_over_pet_variables(monkeypatch):
     for name, value in {"NPROC_PER_NODE": "3", "MAX_RESTARTS": "2", "STANDALONE": "1", "MODULE": "0"}.items():
         monkeypatch.setenv(f"PET_{name}", value)
@@ -75,7 +88,6 @@ def test_flags_win_over_pet_variables(monkeypatch):
         ("--timeout nan train.py", "'nan'"),
         ("--tee 4 train.py", "'4'"),
         ("--nnodes 3:2 train.py", "'3:2'"),
-        ("--nnodes 1:2 train.py", "c10d"),
         ("--nnodes 2 --node-rank 2 train.py", "--node-rank 2"),
         ("--nnodes 2 --standalone train.py", "--standalone"),
         ("--rdzv-backend etcd train.py", "'etcd'"),

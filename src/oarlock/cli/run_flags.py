@@ -30,9 +30,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_nodes(flags)
     _add_inapplicable(flags)
     # argparse would take the script's own `--t` for an abbreviation of ours, and call it ambiguous.
-    start = _script_position(argv, [*flags.switches, "-h", "--help", "--fsdp"])
-    args = parser.parse_args(argv[:start])
-    command = argv[start + 1 :] if argv[start : start + 1] == ["--"] else argv[start:]
+    ours, command = _split(argv, [*flags.switches, "-h", "--help", "--fsdp"])
+    args = parser.parse_args(ours)
     if not command:
         parser.error("give a script to run")
     args.script, args.script_args = command[0], command[1:]
@@ -40,13 +39,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _script_position(argv: list[str], switches: list[str]) -> int:
-    position = 0
-    while position < len(argv) and argv[position].startswith("-") and argv[position] not in ("-", "--"):
-        word = argv[position]
-        has_value = "=" in word or (len(word) > 2 and not word.startswith("--"))
-        position += 1 if has_value or any(switch.startswith(word) for switch in switches) else 2
-    return min(position, len(argv))
+def _split(argv: list[str], switches: list[str]) -> tuple[list[str], list[str]]:
+    """Our flags, spelled with dashes; and the script with its own."""
+    ours, rest = [], list(argv)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        if (word := rest.pop(0)) == "--":
+            break
+        name, equals, value = word.partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else name
+        ours.append(name + equals + value)
+        has_value = equals or (len(name) > 2 and not name.startswith("--"))
+        if rest and not (has_value or any(switch.startswith(name) for switch in switches)):
+            ours.append(rest.pop(0))
+    return ours, rest
 
 
 class _Flags:
@@ -74,10 +79,8 @@ class _Flags:
         options: dict[str, Any] = {"type": read, "metavar": names.split()[-1]}
         if names.split()[-1] in spellings:
             options, read, default = {"action": "store_const", "const": True}, _switch, False
-            self.switches += [*spellings, f"--{dest}"]
+            self.switches += spellings
         self._group.add_argument(*spellings, dest=dest, help=about, **options)
-        if "_" in dest:
-            self._group.add_argument(f"--{dest}", dest=dest, help=argparse.SUPPRESS, **options)
         self._defaults[dest] = read if pet else None, default
 
     def fill_from_environment(self, args: argparse.Namespace) -> None:

@@ -50,14 +50,15 @@ def find_nodes(args: argparse.Namespace, config: ParallelConfig, notes: list[str
     least, most = args.nnodes or (1, 1)
     if backend == "c10d":
         _note_unused(args, ["master_addr", "master_port", "node_rank"], "with --rdzv-backend c10d", notes)
-    elif least < most:
-        raise ConfigError(
-            f"--nnodes {least}:{most} needs --rdzv-backend c10d, since static node ranks cannot change"
-        )
     elif (args.node_rank or 0) >= most:
         raise ConfigError(
             f"--node-rank {args.node_rank} must be less than --nnodes {most}; nodes count from 0"
         )
+    elif least < most:
+        notes.append(
+            f"--nnodes {least}:{most} means {most}, since only --rdzv-backend c10d can vary the nodes"
+        )
+        least = most
     host, port = _endpoint(args, backend)
     store_port = config.collective.data_service_port if config.collective else None
     if most == 1:

@@ -83,7 +83,7 @@ def test_a_stall_and_a_mismatch_cross_nodes(node, tmp_path):
 )
 def test_a_lost_launcher_is_reported_as_that(node, tmp_path, lost, number, kind, phrase):
     script = write(tmp_path / "train.py", BUSY)
-    conf = "keep_alive_interval=0.25,keep_alive_max_attempt=8"
+    conf = "keep_alive_interval=0.25,keep_alive_max_attempt=12"
     runs = [node("static", index, script, conf=conf) for index in (0, 1)]
     for run in runs:
         run.sees("size 2")

@@ -98,8 +98,15 @@ def test_loader_workers_start_by_any_method(job, method):
     assert job(source, 1).succeeded().stdout() == "[3, 3]\n"
 
 
-def test_a_parallel_operation_works_after_the_fork(job):
-    job("torch.set_num_threads(2); assert torch.ones(4_000_000).sum() == 4_000_000").succeeded()
+def test_a_parallel_operation_works_after_the_fork(launch, tmp_path):
+    source = """
+        import sys
+        assert "torch" in sys.modules
+        import torch
+        print(torch.get_num_threads(), torch.ones(4_000_000).sum().item())
+    """
+    run = launch(write(tmp_path / "train.py", source), env={"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"})
+    assert run.ends().stdout == "2 4000000.0\n"
 
 
 def test_a_module_beside_the_script_wins_over_a_preloaded_one(job, tmp_path):

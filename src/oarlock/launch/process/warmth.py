@@ -161,8 +161,9 @@ def _reopen_streams() -> None:
     """The server's stream objects remember the files that they were made for, and whether those can seek."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, name)
-        binary = open(fd, "wb" if fd else "rb", buffering=0 if fd else -1, closefd=False)  # noqa: SIM115
-        getattr(binary, "raw", binary).name = f"<{name}>"
+        raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
+        raw.name = f"<{name}>"
+        binary = raw if fd else io.BufferedReader(raw)
         new = io.TextIOWrapper(binary, old.encoding, old.errors, newline="\n", write_through=True)
         vars(new)["mode"] = "w" if fd else "r"
         setattr(sys, name, new)
