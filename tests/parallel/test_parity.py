@@ -6,6 +6,7 @@ from support.parity import assert_parity, layout, train_all
 from support.real_models import REAL
 
 import oarlock
+from oarlock.parallel import data
 
 ALL = ODD + REAL
 HARD = [case for case in ALL if case.name in ("llama", "t5", "experts", "scalars_and_buffers", "routed")]
@@ -36,8 +37,8 @@ LAYOUTS = {
 }
 
 
-def check(ranks, config, cases, refusals):
-    outcomes = oarlock.spawn(train_all, ranks, cases, config=config, timeout=170)
+def check(ranks, config, cases, refusals, train=train_all):
+    outcomes = oarlock.spawn(train, ranks, cases, config=config, timeout=170)
     for case in cases:
         try:
             if case.name in refusals:
@@ -54,7 +55,20 @@ def test_layout(name):
     check(*LAYOUTS[name])
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "interleaved"])
+def train_with_small_buckets(world, cases):
+    data._BUCKET_BYTES, data._ALONE_BYTES = 400, 200
+    return train_all(world, cases)
+
+
+@pytest.mark.parametrize("collectives", ["auto", "gloo"])
+def test_many_buckets(collectives, monkeypatch):
+    monkeypatch.setenv("OARLOCK_COLLECTIVES", collectives)
+    check(
+        2, layout(), [case for case in ALL if case.name in ("cnn", "experts")], {}, train_with_small_buckets
+    )
+
+
+@pytest.mark.parametrize("name", ["fsdp", "interleaved"])
 def test_layout_on_gloo(name, monkeypatch):
     monkeypatch.setenv("OARLOCK_COLLECTIVES", "gloo")
     check(*LAYOUTS[name][:2], FEW, {})

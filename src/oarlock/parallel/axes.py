@@ -1,5 +1,6 @@
 """The groups of a layout, and the small exchanges with which their members keep in step."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,9 +58,12 @@ class Axis:
     def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
         if self.size == 1 or not values:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.host)
-        dist.all_reduce(tensor, op, self.group)
-        return tensor.tolist()
+        # FSDP does this for every block, and a buffer is the shortest way into a tensor and out of it.
+        numbers = array("d", values)
+        tensor = torch.frombuffer(numbers, dtype=torch.float64)
+        staged = tensor if self.host.type == "cpu" else tensor.to(self.host)
+        dist.all_reduce(staged, op, self.group)
+        return (numbers if staged is tensor else staged).tolist()
 
 
 class Axes:

@@ -35,7 +35,7 @@ class Statistics:
         saved = module.state_dict(keep_vars=True)
         self.slots = [slot for slot in buffer_slots(module) if any(name in saved for name in slot.names)]
         self._axes = axes
-        self._inexact = inexact
+        self.inexact = inexact
         norms = {name: part for name, part in module.named_modules() if isinstance(part, _BATCH_NORMS)}
         self._changing = {slot for slot in self.slots if slot.name.rpartition(".")[0] in norms}
         self._unmentioned = norms
@@ -44,7 +44,7 @@ class Statistics:
     @contextmanager
     def watched(self, *, closely: bool) -> Iterator[None]:
         """Surrounds a step. To look for further changing buffers takes a copy of all, so few steps do."""
-        if not self._inexact:
+        if not self.inexact:
             yield
             return
         self._warn_of_norms()
@@ -66,7 +66,7 @@ class Statistics:
                 return
 
     def _warn(self, finding: str) -> None:
-        if self._inexact:
+        if self.inexact:
             warnings.warn(
                 f"{finding}. They are taken from each microbatch of each replica (again when recomputed), "
                 "not from the global batch, so training will differ from one process; GroupNorm and "

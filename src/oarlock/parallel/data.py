@@ -91,6 +91,7 @@ class Averager:
             filling[parameter.dtype] = bucket, filled + size
         return buckets
 
+    @torch.no_grad()
     def _start_next(self) -> None:
         parts = []
         for parameter in self._buckets[len(self._started)]:
@@ -99,8 +100,9 @@ class Averager:
                 parameter.grad = torch.zeros_like(parameter)
             if parameter.grad.is_sparse:
                 raise ConfigError("sparse gradients cannot be averaged; build embeddings with sparse=False")
-            parts.append(local(parameter.grad).detach().reshape(-1))
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+            parts.append(local(parameter.grad))
+        alone = len(parts) == 1 and parts[0].is_contiguous()
+        flat = parts[0] if alone else torch.cat([part.reshape(-1) for part in parts])
         if self._shared_memory:
             work = dist.all_reduce(flat, dist.ReduceOp.AVG, self._axis.group)
         else:
@@ -110,7 +112,7 @@ class Averager:
     @staticmethod
     def _unpack(bucket: list[Tensor], flat: Tensor) -> None:
         gradients = [local(parameter.grad) for parameter in bucket if parameter.grad is not None]
-        if len(bucket) == 1 and gradients[0].data_ptr() == flat.data_ptr():
+        if len(bucket) == 1 and gradients[0].is_contiguous():
             return
         pieces = flat.split([gradient.numel() for gradient in gradients])
         for parameter, gradient, piece in zip(bucket, gradients, pieces, strict=True):

@@ -78,8 +78,9 @@ class Sharded:
             if own and set(own) <= set(rest) and not block.shares_weights():
                 self._units.append(_Unit(block.name, [block.module], own))
         for unit in self._units:
-            # The backward pass begins with the last block, and a pipeline keeps all for the whole step.
-            _shard(unit, mesh, reshard=not pipelined and unit is not self._units[-1])
+            # The backward pass would at once gather the last block and prefetch the one before it.
+            # A pipeline keeps all for the whole step.
+            _shard(unit, mesh, reshard=not pipelined and unit not in self._units[-2:])
         in_units = {slot for unit in self._units for slot in unit.weights}
         self._root = _Unit("", [module, *self._units], [slot for slot in rest if slot not in in_units])
         _shard(self._root, mesh, reshard=False)

@@ -16,7 +16,7 @@ from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.streams import Streams
 
-_SAMPLE = 1 << 14
+_SAMPLE = 1 << 12
 
 
 @dataclass
@@ -57,14 +57,18 @@ def cut(batch: Any, count: int, weight: Callable[[Any], Any] | None) -> list[tup
     return parts
 
 
-def compare(batch: Any, weight: float, axes: Axes, streams: Streams) -> Deal:
-    """One exchange among all ranks. `batch` is None on a rank that has run out. It also sets the seed."""
+def compare(batch: Any, weight: float, axes: Axes, streams: Streams, *, closely: bool) -> Deal:
+    """One exchange among all ranks. `batch` is None on a rank that has run out. It also sets the seed.
+
+    The batches themselves are compared if a replica has several ranks, or `closely`.
+    """
     world = axes.world
     if world.size == 1:
         return Deal(weight, batch is not None, replicas_differ=False)
     table = [0.0] * (2 * world.size + 1)
     table[world.index] = weight
-    table[world.size + world.index] = 0 if batch is None else 1 + _checksum(batch)
+    if batch is not None:
+        table[world.size + world.index] = 1 + (_checksum(batch) if closely or axes.replica_size > 1 else 0)
     table[-1] = torch.initial_seed() % 2**52 if world.index == 0 else 0
     *table, seed = world.sum(table)
     streams.seed = int(seed)
@@ -107,8 +111,8 @@ def _checksum(batch: Any) -> int:
         checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
         if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
             sample = tensor.detach().reshape(-1)[:: (tensor.numel() // _SAMPLE) | 1]
-            dense = sample.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            checksum = zlib.crc32(dense.view(torch.uint8).numpy().data, checksum)
+            values = (sample.float() if sample.is_floating_point() else sample).numpy(force=True)
+            checksum = zlib.crc32(values.tobytes(), checksum)
 
     map_tensors(add, batch)
     return checksum

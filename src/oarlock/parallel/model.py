@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from oarlock.batches import Batches, every_sample
-from oarlock.batches.nested import map_tensors
+from oarlock.batches.nested import count_rows, map_tensors
 from oarlock.parallel import norm
 from oarlock.parallel.buffers import Statistics
 from oarlock.parallel.microbatches import Deal, Microbatch, compare, cut
 from oarlock.parallel.state import gather_state
-from oarlock.parallel.task import Engine, Setting, Task
+from oarlock.parallel.task import Engine, Setting, Task, checked_loss, differentiable
 from oarlock.parallel.tensor.audit import Audit
 from oarlock.parallel.totals import Totals
 
@@ -46,6 +46,10 @@ class ParallelModel:
         self._audit = audit
         double = any(parameter.dtype == torch.float64 for parameter in setting.module.parameters())
         self._dtype = torch.float64 if double else torch.float32
+        # Then a step is the plain loop's, without the bookkeeping that a tiny model would notice.
+        self._is_plain = (
+            self._axes.world.size == 1 and microbatches == 1 and not (setting.bf16 or statistics.inexact)
+        )
         self._steps = 0
         self._inferences = count()
 
@@ -57,6 +61,10 @@ class ParallelModel:
         `batch` is this rank's rows. `loss_fn(module, microbatch)` returns a microbatch's mean loss, and
         `weight(microbatch)` how many terms that mean has; by default, its rows.
         """
+        if self._is_plain and weight is None and count_rows(batch):
+            loss = differentiable(checked_loss(loss_fn(self._setting.module, self._to_device(batch))))
+            torch.autograd.backward(loss)
+            return loss.detach().to(self._dtype)
         task = Task(loss_fn, self._setting)
         microbatches, deal = self._deal(batch, weight, _TRAINING)
         self._setting.streams.step += 1
@@ -148,7 +156,7 @@ class ParallelModel:
         if torch.is_grad_enabled():
             seed = streams.seed_for(_DIRECT)
             streams.step += 1
-        elif self._axes.tensor.size > 1:
+        elif self._axes.tensor.size > 1 or self._setting.module.training:
             seed = streams.seed_for(_DIRECT, next(self._inferences))
 
         def forward(arguments: Any) -> Any:
@@ -175,7 +183,9 @@ class ParallelModel:
         streams = self._setting.streams
         ended = batch is None and key[0] == _EVALUATION
         parts = [] if ended else cut(batch, self._microbatches, weight)
-        deal = compare(batch, sum(terms for _, terms in parts), self._axes, streams)
+        deal = compare(
+            batch, sum(terms for _, terms in parts), self._axes, streams, closely=key[0] == _EVALUATION
+        )
         microbatches = [
             Microbatch(
                 self._to_device(data),

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.backend.channel import Channel
+from oarlock.backend.group import Group
 from oarlock.bench.train import trainers
 from oarlock.bench.train.models import WORKLOADS, Batch
 from oarlock.parallel.slots import local
@@ -125,19 +126,27 @@ def _waiting_share(contender: _Contender) -> float:
 @contextmanager
 def _transport_clock() -> Iterator[list[float]]:
     """Shared memory waits by spinning, which looks like work."""
-    spent, thread = [], threading.get_ident()
+    spent: list[float] = []
+    thread = threading.get_ident()
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            start = time.thread_time()
+            if threading.get_ident() != thread:
+                return method(*args, **kwargs)
+            start, count = time.thread_time(), len(spent)
             result = method(*args, **kwargs)
-            if threading.get_ident() == thread:
-                spent.append(time.thread_time() - start)
+            # This time includes that of the calls within it.
+            spent[count:] = [time.thread_time() - start]
             return result
 
         return call
 
     with ExitStack() as stack:
-        for name in ("start", "start_message", "finish"):
-            stack.enter_context(mock.patch.object(Channel, name, timed(getattr(Channel, name))))
+        for owner, name in (
+            (Group, "allreduce"),
+            (Channel, "start"),
+            (Channel, "start_message"),
+            (Channel, "finish"),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         yield spent

@@ -6,6 +6,7 @@ Messages are matched by their order, since NCCL ignores tags.
 import pickle
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,37 +28,28 @@ class Wire:
 
     def send(self, stage: int, header: Any, tensors: Sequence[Tensor] = ()) -> None:
         """Returns at once. The tensors must not change before `flush`."""
-        orders = [_memory_order(tensor) for tensor in tensors]
-        dense = [
-            tensor.detach().permute(order).contiguous() for tensor, order in zip(tensors, orders, strict=True)
-        ]
-        forms = [
-            (tuple(tensor.shape), tensor.dtype, order) for tensor, order in zip(dense, orders, strict=True)
-        ]
-        text = pickle.dumps((header, forms))
-        data = bytearray((len(text).to_bytes(_LENGTH) + text).ljust(_FRAME))
-        frames = torch.frombuffer(data, dtype=torch.uint8).to(self._axis.host)
-        parts = [
-            frames[:_FRAME],
-            frames[_FRAME:],
-            *(_bytes(tensor.to(self._axis.device)) for tensor in dense),
-        ]
+        forms, payload = [], []
+        for tensor in tensors:
+            order = _memory_order(tensor)
+            dense = tensor.detach() if order is None else tensor.detach().permute(order).contiguous()
+            forms.append((tuple(dense.shape), dense.dtype, order))
+            if dense.numel():
+                payload.append(self._carrier(dense))
+        parts = [*_frames(pickle.dumps((header, forms)), self._axis.host), *payload]
         self.flush(keep=_WINDOW - 1)
-        self._sending.append([(self._axis.group.send([part], stage, 0), part) for part in parts if len(part)])
+        self._sending.append([(self._axis.group.send([part], stage, 0), part) for part in parts])
 
     def receive(self, stage: int) -> tuple[Any, list[Tensor]]:
         data = self._read(stage, _FRAME)
-        data += self._read(stage, max(0, _LENGTH + int.from_bytes(data[:_LENGTH]) - _FRAME))
+        if (rest := _LENGTH + int.from_bytes(data[:_LENGTH]) - _FRAME) > 0:
+            data += self._read(stage, rest)
         header, forms = pickle.loads(data[_LENGTH:])
         tensors = []
         for shape, dtype, order in forms:
             dense = torch.empty(shape, dtype=dtype, device=self._axis.device)
-            self._fill(stage, _bytes(dense))
-            tensors.append(
-                dense
-                if order == sorted(order)
-                else dense.permute([order.index(axis) for axis in range(len(order))])
-            )
+            if dense.numel():
+                self._axis.group.recv([self._carrier(dense)], stage, 0).wait()
+            tensors.append(dense if order is None else dense.movedim(tuple(range(dense.ndim)), order))
         return header, tensors
 
     def flush(self, keep: int = 0) -> None:
@@ -65,25 +57,32 @@ class Wire:
             for work, _ in self._sending.popleft():
                 work.wait()
 
-    def _read(self, stage: int, size: int) -> bytes:
-        if not size:
-            return b""
-        frame = torch.empty(size, dtype=torch.uint8, device=self._axis.host)
-        self._fill(stage, frame)
-        return frame.cpu().numpy().tobytes()
+    def _read(self, stage: int, size: int) -> bytearray:
+        data = bytearray(size)
+        frame = torch.frombuffer(data, dtype=torch.uint8)
+        staged = frame if self._axis.host.type == "cpu" else frame.to(self._axis.host)
+        self._axis.group.recv([staged], stage, 0).wait()
+        if staged is not frame:
+            frame.copy_(staged)
+        return data
 
-    def _fill(self, stage: int, tensor: Tensor) -> None:
-        if len(tensor):
-            self._axis.group.recv([tensor], stage, 0).wait()
+    def _carrier(self, dense: Tensor) -> Tensor:
+        """NCCL lacks some dtypes, so accelerators exchange bytes."""
+        if self._axis.device.type == "cpu":
+            return dense
+        return dense.to(self._axis.device).as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+@lru_cache(maxsize=32)
+def _frames(text: bytes, device: torch.device) -> list[Tensor]:
+    data = bytearray((len(text).to_bytes(_LENGTH) + text).ljust(_FRAME))
+    frames = torch.frombuffer(data, dtype=torch.uint8).to(device)
+    return [frames] if len(data) == _FRAME else [frames[:_FRAME], frames[_FRAME:]]
+
+
+def _memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     """A tensor arrives with the layout that it left with, such as channels last."""
-    axes = list(range(tensor.ndim))
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return axes
-    return sorted(axes, key=tensor.stride().__getitem__, reverse=True)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if tensor.is_contiguous():
+        return None
+    axes, strides = range(tensor.ndim), tensor.stride()
+    return tuple(axes if 0 in strides else sorted(axes, key=strides.__getitem__, reverse=True))
