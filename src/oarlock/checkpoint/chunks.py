@@ -2,12 +2,13 @@
 
 import ctypes
 import math
+import mmap
 import os
+import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -101,14 +102,21 @@ class Snapshot:
     """A copy of a data file in memory. It keeps the memory, since touching new pages is the slow part."""
 
     def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
+        self._memory = memoryview(bytearray())
 
     def take(self, tensors: list[torch.Tensor]) -> memoryview:
         size = sum(tensor.nbytes for tensor in tensors)
         if size > len(self._memory):
-            self._memory = np.empty(size + size // 64, np.uint8)  # with room for a state that grows a little
-        copy, start = self._memory.data, 0
+            self._memory = _allocate(size + size // 64)  # with room for a state that grows a little
+        copy, start = self._memory, 0
         for tensor in tensors:
             copy[start : start + tensor.nbytes] = bytes_of(tensor)
             start += tensor.nbytes
         return copy[:size]
+
+
+def _allocate(size: int) -> memoryview:
+    if sys.platform != "linux":
+        return memoryview(bytearray(size))
+    # One call maps every page, which is quicker than a fault for each, and steadier than huge pages.
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
