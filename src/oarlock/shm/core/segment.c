@@ -4,8 +4,7 @@
 #define KIB ((size_t)1024)
 #define PAGE (4 * KIB)
 
-/* These keep a rank under 8 MiB in groups of up to 8. */
-#define STAGE_BYTES (2048 * KIB)
+/* With the stages, this keeps a rank under 8 MiB in groups of up to 8. */
 #define ALL_LANES_BYTES (3584 * KIB)
 
 static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -18,9 +17,10 @@ static size_t end_of(Ring ring, size_t copies) { return ring.offset + copies * r
 
 Geometry geometry_for(int size) {
     size_t peers = size > 1 ? (size_t)size - 1 : 1;
-    /* Small slots let a reader start while the writer goes on; more ranks share each slot. */
-    size_t payload = (size <= 2 ? 64 : size <= 4 ? 128 : 256) * KIB;
-    uint64_t slots = STAGE_BYTES / payload;
+    /* Two ranks are fastest with rings that stay in the cache. More ranks share each slot, and may share
+     * cores: a longer ring lets each do more in its turn. */
+    size_t payload = (size <= 2 ? 128 : 256) * KIB;
+    uint64_t slots = size <= 2 ? 4 : 8;
     size_t lane_payload = (size <= 8 ? 64 : 16) * KIB;
     uint64_t lane_slots = 32;
     while (lane_slots > 4 && lane_slots * lane_payload * peers > ALL_LANES_BYTES) lane_slots /= 2;
