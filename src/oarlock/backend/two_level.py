@@ -115,10 +115,10 @@ class TwoLevel:
 
     def _on_host(self, kind: int, source: Tensor, target: Place, reduction: int = 0, **rest: Any) -> None:
         op = self.local.start(
-            Collective(kind, source.dtype, source.numel(), source, target, reduction, **rest), True
+            Collective(kind, source.dtype, source.numel(), source, target, reduction, **rest), False
         )
         if op is not None:
-            self.local.finish(op)
+            self.local.finish(op, eager=False)  # spinning would take the core from Gloo's threads
 
     def _between_hosts(self, start: Callable[..., dist.Work], opts: Any, *tensors: Any) -> None:
         opts.timeout = _NO_TIMEOUT
