@@ -46,7 +46,8 @@ def test_each_model_has_a_loss_and_a_plan(name):
 
 
 @pytest.mark.parametrize(
-    "options", [["-n", "3"], ["--batch-sizes", "7"], ["--steps", "0"], ["--microbatches", "1"]]
+    "options",
+    [["-n", "3", "--layouts", "tensor"], ["--batch-sizes", "7"], ["--steps", "0"], ["--microbatches", "1"]],
 )
 def test_what_the_peer_cannot_run_is_refused(options, capsys):
     assert main(["bench", "train", *options]) == 2

@@ -65,6 +65,11 @@ def test_idle_share_is_the_known_bubble(shape):
     assert idle_share(*shape) == pytest.approx((stages - 1) / (virtual * microbatches + stages - 1))
 
 
+def test_a_pass_does_not_wait_for_a_message_that_it_does_not_need():
+    last_stage = schedule("1f1b", 2, 1, 2)[1]
+    assert [action.verb for action in last_stage[:5]] == ["receive", "run", "run", "receive", "send"]
+
+
 def test_drawing():
     assert draw("1f1b", 2, 1, 2)[:2] == [
         "stage 0  F0 F1 .  .  B0--- .  B1---",

@@ -8,6 +8,8 @@ from support.real_models import REAL
 import oarlock
 from oarlock.parallel import data
 
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::FutureWarning")
+
 ALL = ODD + REAL
 HARD = [case for case in ALL if case.name in ("llama", "t5", "experts", "scalars_and_buffers", "routed")]
 FEW = [case for case in HARD if case.name in ("llama", "routed")]

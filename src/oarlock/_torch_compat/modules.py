@@ -48,7 +48,7 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """Has the backward pass that is running call `callback` at its end, as DDP and FSDP do."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

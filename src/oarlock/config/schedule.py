@@ -4,6 +4,7 @@ A model is cut into `stages * virtual` chunks, and chunk `c` runs on stage `c % 
 """
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -71,7 +72,7 @@ def schedule(
             when = (start + _TICKS[work.direction], 0, stage)
             events[stage].append((when, Action("send", work, peer)))
             events[peer].append((when, Action("receive", work._replace(chunk=work.chunk + step), stage)))
-    return tuple(tuple(action for _, action in sorted(own)) for own in events)
+    return tuple(tuple(_receiving_late(action for _, action in sorted(own))) for own in events)
 
 
 def idle_share(kind: str, stages: int, virtual: int, microbatches: int) -> float:
@@ -98,6 +99,18 @@ def draw(kind: str, stages: int, virtual: int, microbatches: int, width: int = 1
     lines = [f"stage {stage:<2} {''.join(row)}".rstrip() for stage, row in enumerate(rows)]
     key = "F forward, B backward, with the microbatch" + (" and the virtual stage" if virtual > 1 else "")
     return [line if len(line) <= width else line[: width - 2] + " >" for line in lines] + [f"{key}; . idle"]
+
+
+def _receiving_late(actions: Iterable[Action]) -> Iterator[Action]:
+    """Keeps the order of messages, but lets a pass overtake those that it does not need."""
+    waiting: deque[Action] = deque()
+    for action in actions:
+        if action.verb == "receive":
+            waiting.append(action)
+            continue
+        while waiting and (action.verb == "send" or any(each.work == action.work for each in waiting)):
+            yield waiting.popleft()
+        yield action
 
 
 def _too_large(stages: int, virtual: int, microbatches: int) -> bool:

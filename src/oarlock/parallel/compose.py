@@ -103,7 +103,8 @@ def parallelize(
                 retire(slot.name, parameter)
     if divided and sum(slot.value.numel() for slot in weights) > _WORTH_RELEASING:
         world.release_memory(allow_cuda=True)
-    setting = Setting(module, axes, streams, config.precision == "bf16", divided, whole)
+    bf16, recomputes = config.precision == "bf16", config.activation_checkpointing
+    setting = Setting(module, axes, streams, bf16, recomputes, divided, whole)
     parameters = {slot.name: cast(nn.Parameter, slot.value) for slot in own}
     return ParallelModel(setting, engine, parameters, config.microbatches, statistics, audit)
 

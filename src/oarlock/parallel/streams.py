@@ -24,7 +24,7 @@ class Streams:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Leaves the script's own streams where they were. One process just uses them, as a plain loop does."""
+        """Leaves the script's own streams where they were. One process uses them, as a plain loop does."""
         with ExitStack() as stack:
             if self._axes.world.size > 1:
                 stack.callback(torch.set_rng_state, torch.get_rng_state())

@@ -31,6 +31,7 @@ class Setting:
     axes: Axes
     streams: Streams
     bf16: bool
+    recomputes: bool
     divided: bool
     """No rank holds the whole model."""
     replicated: list[Slot]

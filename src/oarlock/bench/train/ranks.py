@@ -95,7 +95,7 @@ def time_steps(
     }
 
 
-def measure_memory(world: World, name: str, model: str, layout: str, rows: int) -> dict[str, int | None]:
+def measure_memory(world: World, name: str, model: str, layout: str, rows: int) -> dict[str, Any]:
     """In a job of its own, since a process's peak never falls."""
     warnings.simplefilter("ignore")
     before = world.memory()

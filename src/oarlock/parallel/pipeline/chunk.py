@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from oarlock.parallel.blocks import Block
 from oarlock.parallel.microbatches import Microbatch
@@ -46,6 +48,7 @@ class Chunk:
         self._calls = 0
         self._blanks: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
         self._parcel = Parcel(dict(received.tensors), received.forms, received.strayed)
+        self._postponed: Callable[[], None] | None = None
         self.result: Any = None
 
     def forward(self, interceptor: Interceptor, task: Task, microbatch: Microbatch) -> Parcel:
@@ -64,18 +67,26 @@ class Chunk:
         parcel.tensors = {key: value for key, value in parcel.tensors.items() if _travels(key, value, onward)}
         return parcel
 
-    @property
-    def strayed(self) -> bool:
-        return self._parcel.strayed
-
-    def backward(self, gradients: dict[Output, Tensor], loss: Tensor | None) -> Parcel:
-        if loss is not None:
-            loss.backward()
-        elif gradients:
-            torch.autograd.backward(
-                [self._parcel.tensors[key] for key in gradients], list(gradients.values())
+    def backward(self, gradients: dict[Output, Tensor], loss: Tensor | None, *, hurry: bool) -> Parcel:
+        """The gradients of what was received. To `hurry` leaves those of the parameters for `catch_up`."""
+        roots = [self._parcel.tensors[key] for key in gradients] if loss is None else [loss]
+        given = list(gradients.values()) or None
+        inputs = {key: value for key, value in self._received.items() if value.requires_grad}
+        found: tuple[Tensor | None, ...]
+        if hurry and roots and inputs and _can_run_twice(roots):
+            found = torch.autograd.grad(
+                roots, list(inputs.values()), given, retain_graph=True, allow_unused=True
             )
-        return Parcel({key: value.grad for key, value in self._received.items() if value.grad is not None})
+            self._postponed = partial(torch.autograd.backward, roots, given)
+        else:
+            if roots:
+                torch.autograd.backward(roots, given)
+            found = tuple(value.grad for value in inputs.values())
+        return Parcel({key: value for key, value in zip(inputs, found, strict=True) if value is not None})
+
+    def catch_up(self) -> None:
+        if self._postponed:
+            self._postponed()
 
     def _visit(self, block: Block, run: Callable[[], Any]) -> Any:
         route, parcel, call = self._route, self._parcel, self._calls
@@ -110,6 +121,18 @@ class Chunk:
                 self._blanks[form] = torch.full(form[0], math.nan, dtype=form[1], device=self._device)
             tensors.append(self._blanks[form])
         return put_together(skeleton, tensors)
+
+
+def _can_run_twice(roots: list[Tensor]) -> bool:
+    """PyTorch's own operations can. A custom one, such as a fused kernel, may use up what it saved."""
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
+                return False
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return True
 
 
 def _travels(key: Output, tensor: Tensor, onward: frozenset[Any]) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from oarlock.config.schedule import Pass, schedule
 from oarlock.parallel.axes import Axis
 from oarlock.parallel.microbatches import Microbatch
@@ -22,15 +24,15 @@ class Executor:
     def run(
         self, route: Route, task: Task, microbatches: list[Microbatch], *, train: bool
     ) -> list[Any] | None:
-        """The results on the last stage, or None there if a microbatch left the route; elsewhere, none."""
+        """The results, which only the last stage has; or None, if a microbatch has left the route."""
         axis, last = self._axis, len(route.ends) - 1
-        actions = schedule(
-            self._kind, axis.size, len(route.ends) // axis.size, len(microbatches), backward=train
-        )
+        laps = len(route.ends) // axis.size
+        actions = schedule(self._kind, axis.size, laps, len(microbatches), backward=train)[axis.index]
+        final = next(work for verb, work, _ in reversed(actions) if verb == "run")
         inbox: dict[Pass, Parcel] = {}
         live: dict[tuple[int, int], Chunk] = {}
         outgoing, results, strayed = Parcel(), [], False
-        for verb, work, peer in actions[axis.index]:
+        for verb, work, peer in actions:
             microbatch = microbatches[work.microbatch]
             if verb == "receive":
                 inbox[work] = self._receive(peer)
@@ -39,24 +41,20 @@ class Executor:
             elif work.direction == "forward":
                 chunk = Chunk(route, work.chunk, inbox.pop(work, Parcel()), axis.device)
                 outgoing = chunk.forward(self._interceptor, task, microbatch)
+                strayed = strayed or outgoing.strayed
                 if train:
                     live[work.chunk, work.microbatch] = chunk
-                if work.chunk == last:
-                    strayed = strayed or chunk.strayed
-                    results.append(
-                        checked_loss(chunk.result).detach() if train and not strayed else chunk.result
-                    )
+                if work.chunk == last and not strayed:
+                    results.append(checked_loss(chunk.result).detach() if train else chunk.result)
             else:
-                chunk, loss = live.pop((work.chunk, work.microbatch)), None
-                # A loss that is NaN because something was not sent may well lack a gradient too.
-                if (
-                    work.chunk == last
-                    and not strayed
-                    and (chunk.result.requires_grad or not chunk.result.isnan())
-                ):
-                    loss = differentiable(chunk.result) * microbatch.scale
-                outgoing = chunk.backward(inbox.pop(work, Parcel()).tensors, loss)
+                chunk = live.pop((work.chunk, work.microbatch))
+                loss = _scaled(chunk.result, microbatch) if work.chunk == last and not strayed else None
+                # After its last pass a stage is idle, while the one before it waits for that pass's result.
+                hurry = work == final and route.worth_hurrying[work.chunk] and not task.setting.recomputes
+                outgoing = chunk.backward(inbox.pop(work, Parcel()).tensors, loss, hurry=hurry)
         self._wire.flush()
+        if train:
+            chunk.catch_up()
         return None if strayed else results
 
     def _send(self, stage: int, parcel: Parcel) -> None:
@@ -70,3 +68,8 @@ class Executor:
             for (call, position, tracked), tensor in zip(keys, tensors, strict=True)
         }
         return Parcel(received, forms, strayed)
+
+
+def _scaled(loss: Tensor, microbatch: Microbatch) -> Tensor | None:
+    # A loss that is NaN because something was not sent may well lack a gradient too.
+    return None if not loss.requires_grad and loss.isnan() else differentiable(loss) * microbatch.scale

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from oarlock.errors import ConfigError
@@ -49,6 +50,16 @@ class Route:
             for slot, owner in self.stages.owner.items()
         }
         return {slot: stages for slot, stages in wanted.items() if stages}
+
+    @cached_property
+    def worth_hurrying(self) -> list[bool]:
+        """For each chunk, whether half its backward pass is shorter than the whole of the one before it."""
+        calls = [self.calls[start:end] for start, end in pairwise((0, *self.ends))]
+        weights = [{slot for block in blocks for slot in block.weights} for blocks in calls]
+        # Parameters outside the blocks are looked up on the first chunk, but multiplied on the last.
+        weights[-1].update(slot for slot in self.stages.outer if slot in self.needs[-1])
+        costs = [sum(slot.value.numel() for slot in slots) for slots in weights]
+        return [False, *(cost < 2 * before for before, cost in pairwise(costs))]
 
     def last_writer(self, buffer: Slot) -> int:
         chunks = [chunk for chunk, needs in enumerate(self.needs) if buffer.name in needs]
