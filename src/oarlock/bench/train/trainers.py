@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from oarlock.backend import transport_of
 from oarlock.bench.train.models import Batch, Workload
 from oarlock.parallel import parallelize
 from oarlock.parallel.patterns import matching
@@ -40,7 +41,8 @@ def plain(world: World, workload: Workload) -> Trainer:
 
 def stock(world: World, workload: Workload, layout: str, group: dist.ProcessGroup) -> Trainer:
     module = workload.build().to(world.device)
-    mesh = DeviceMesh.from_group(group, world.device.type)
+    # DTensor's caches take equal meshes for one, and would send both peers' tensors through one group.
+    mesh = DeviceMesh.from_group(group, world.device.type, mesh_dim_names=(transport_of(group),))
     if layout == "pipeline":
         return _pipelined(world, module, workload, group)
     if layout == "ddp":
