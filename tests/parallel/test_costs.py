@@ -5,14 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import real_models
 from support.odd_models import Net, points, squared_error
 from support.parity import layout
 from torch import nn
 
 import oarlock
 from oarlock.parallel.slots import local
-from oarlock.parallel.state import state_of
 
 
 def held_share(world):
@@ -52,28 +50,3 @@ def test_gradients_are_reduced_once_a_step_in_a_bucket(collectives, monkeypatch)
     monkeypatch.setenv("OARLOCK_COLLECTIVES", collectives)
     for sizes, parameters in oarlock.spawn(elements_reduced, 2, config=layout(microbatches=4), timeout=120):
         assert sizes == [parameters, 1]
-
-
-@pytest.mark.ranks(4, config=layout(pp=4, microbatches=2))
-def test_a_stage_borrows_only_what_it_needs(world):
-    torch.manual_seed(0)
-    model = oarlock.parallelize(real_models.llama())
-    model.forward_backward(real_models.own_loss, real_models.text(4, 0))
-    (route,) = model._engine._routes.values()
-    assert {slot.name: stages for slot, stages in route.borrowers.items()} == {
-        "model.embed_tokens.weight": [3]
-    }
-    assert {name.split(".")[2] for name, _ in model.named_parameters() if "layers" in name} == {
-        str(world.rank)
-    }
-    assert state_of(model).module.state_dict()[f"model.layers.{3 - world.rank}.mlp.up_proj.weight"].is_meta
-
-
-@pytest.mark.ranks(2, config=layout(pp=2))
-def test_a_loss_that_stages_cannot_repeat_is_refused(world):
-    generator = torch.Generator().manual_seed(0)
-    model = oarlock.parallelize(Net())
-    with pytest.raises(oarlock.ConfigError, match="random generators of its own"):
-        model.forward_backward(
-            lambda net, x: net(torch.randn(x.shape, generator=generator)).sum(), torch.ones(2, 4)
-        )

@@ -89,6 +89,30 @@ def t5():
     )
 
 
+class GptBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(16), nn.Linear(16, 48), nn.Linear(16, 16)
+        self.mlp = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 36), nn.GELU(), nn.Linear(36, 16))
+
+    def forward(self, x):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (-1, 3, 4)).permute(3, 0, 2, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.tokens = nn.Linear(16, 50, bias=False), nn.Embedding(50, 16)
+        self.tokens.weight = self.head.weight
+        self.blocks = nn.Sequential(*(GptBlock() for _ in range(4)))
+        self.positions = nn.Parameter(torch.randn(16, 16))
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.tokens(ids) + self.positions[: ids.shape[1]]))
+
+
 def cnn():
     return nn.Sequential(
         nn.Conv2d(3, 6, 3, padding=1),
@@ -166,6 +190,16 @@ REAL = [
         text,
         tokens,
         {"*.block.*.layer.*.DenseReluDense.wi": "colwise", "*.block.*.layer.*.DenseReluDense.wo": "rowwise"},
+    ),
+    Case(
+        "gpt",
+        Gpt,
+        lambda model, batch: F.cross_entropy(model(batch["input_ids"]).transpose(1, 2), batch["labels"]),
+        text,
+        tokens,
+        {f"blocks.*.{name}": "colwise" for name in ("qkv", "mlp.1")}
+        | {f"blocks.*.{name}": "rowwise" for name in ("out", "mlp.3")}
+        | {"tokens": "embedding_rowwise"},
     ),
     Case("cnn", cnn, classify, images, plan={"6": "colwise", "8": "rowwise"}),
     Case(
