@@ -30,20 +30,19 @@ import oarlock
 from oarlock.backend import transport_of
 
 
-def check_table(group, whole_numbers=False):
+def check_table(group):
     for dtype in DTYPES:
         for collective in MOVING:
             if not (dtype.is_complex and collective == "all_gather_uneven"):
                 check(Case(collective, dtype, 37, root=1), group)
         for collective, reduction in itertools.product(REDUCING, reductions_for(dtype)):
-            check(Case(collective, dtype, 37, reduction, root=1, whole_numbers=whole_numbers), group)
+            check(Case(collective, dtype, 37, reduction, root=1), group)
 
 
-def check_shapes(group, counts, whole_numbers=False):
+def check_shapes(group, counts):
     for collective, count in itertools.product(MOVING + REDUCING, counts):
         for strided, async_op in [(False, False), (True, True), (True, False), (False, True)]:
             case = Case(collective, count=count, root=2, strided=strided, async_op=async_op)
-            case.whole_numbers = whole_numbers
             check(case, group)
 
 
@@ -66,15 +65,21 @@ def test_tensors_that_lap_the_rings(world):
         check(Case("all_reduce", dtype, 300_001, "premul_sum"))
 
 
-@pytest.mark.ranks(3)
-def test_two_levels_give_the_same(world):
-    group = group_on_hosts("aba")
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("hosts", ["abaa", "abcb"])
+def test_two_levels_give_the_same(world, hosts):
+    group = group_on_hosts(hosts)
     assert transport_of(group) == "shm+gloo"
     for dtype in DTYPES:
         for index, reduction in enumerate(reductions_for(dtype)):
             collective = REDUCING[index % len(REDUCING)]
             check(Case(collective, dtype, 37, reduction, root=index, whole_numbers=True), group)
-    check_shapes(group, [0, 70_001], whole_numbers=True)
+    for index, (collective, count) in enumerate(itertools.product(MOVING + REDUCING, [0, 70_001])):
+        check(
+            Case(collective, torch.float32, count, "sum", index, index % 3 == 0, index % 5 < 2, 0, True),
+            group,
+        )
+    check(Case("all_reduce", count=2_200_000, whole_numbers=True), group)
     dist.barrier(group)
 
 

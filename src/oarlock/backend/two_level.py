@@ -21,6 +21,8 @@ _TAG = 0x6F61726C
 """Of our own messages on the group's Gloo backend, which need no place in the order of its collectives."""
 
 _NO_TIMEOUT = timedelta(days=20)
+_SMALL_BYTES = 256 << 10
+_INBOX_BYTES = 8 << 20
 
 # Half types accumulate in float32. Gloo reduces none of the others.
 _REDUCED_AS = {
@@ -29,6 +31,15 @@ _REDUCED_AS = {
     torch.bool: torch.uint8,
 }
 _ON_TRUTH_VALUES = {calls.SUM: calls.MAX, calls.PRODUCT: calls.MIN}
+_COMBINE: dict[int, Callable[..., Tensor]] = {
+    calls.SUM: torch.add,
+    calls.PRODUCT: torch.mul,
+    calls.MIN: torch.minimum,
+    calls.MAX: torch.maximum,
+    calls.BAND: torch.bitwise_and,
+    calls.BOR: torch.bitwise_or,
+    calls.BXOR: torch.bitwise_xor,
+}
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -70,6 +81,7 @@ class TwoLevel:
         }
         self._size = len(self._seats)
         self._host = self._seats[rank][0]
+        self._inbox = torch.empty(_INBOX_BYTES if leaders else 0, dtype=torch.uint8, device="cpu")
 
     def compare(self, collective: Collective) -> list[Posted] | None:
         """Returns every rank's call if they do not all match. No rank gets past this before all are in it."""
@@ -114,11 +126,13 @@ class TwoLevel:
             self._send_and_receive(sends, dict(enumerate(_pieces(target, self._size))))
 
     def _on_host(self, kind: int, source: Tensor, target: Place, reduction: int = 0, **rest: Any) -> None:
-        op = self.local.start(
-            Collective(kind, source.dtype, source.numel(), source, target, reduction, **rest), False
-        )
-        if op is not None:
-            self.local.finish(op, eager=False)  # spinning would take the core from Gloo's threads
+        # Small calls mostly wait for the network, and spinning would take the core from Gloo's threads.
+        eager = source.nbytes > _SMALL_BYTES
+        if eager:
+            self._on_host(calls.BARRIER, source.new_empty(0), None)
+        collective = Collective(kind, source.dtype, source.numel(), source, target, reduction, **rest)
+        if (op := self.local.start(collective, False)) is not None:
+            self.local.finish(op, eager=eager)
 
     def _between_hosts(self, start: Callable[..., dist.Work], opts: Any, *tensors: Any) -> None:
         opts.timeout = _NO_TIMEOUT
@@ -132,6 +146,11 @@ class TwoLevel:
                 work.wait(timedelta(seconds=PATROL_SECONDS))
         work.wait()
 
+    def _swap_with_other_host(self, ours: Tensor, theirs: Tensor) -> None:
+        """Two hosts need one round for what takes Gloo's rings several."""
+        splits = [len(ours) * (host != self._host) for host in range(2)]
+        self._between_hosts(self._leaders.alltoall_base, c10d.AllToAllOptions(), theirs, ours, splits, splits)
+
     def _swap_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         ours = _bytes_of(torch.tensor(numbers, dtype=torch.int64, device="cpu"))
         return [row.view(torch.int64).tolist() for row in self._all_gather(ours, len(ours))]
@@ -143,7 +162,9 @@ class TwoLevel:
         row = block[self._seats[self._rank][1]]
         row[: len(ours)] = ours
         self._on_host(calls.GATHER, row, block)
-        if self._leaders and longest:
+        if self._leaders and longest and len(self._hosts) == 2:
+            self._swap_with_other_host(block.view(-1), table[1 - self._host].view(-1))
+        elif self._leaders and longest:
             self._between_hosts(
                 self._leaders.allgather, c10d.AllgatherOptions(), [list(table)], [block.clone()]
             )
@@ -185,17 +206,24 @@ class TwoLevel:
                 output.copy_(total)
 
     def _all_reduce(self, total: Tensor, reduction: int, factor: float) -> None:
-        self._on_host(
-            calls.REDUCE, total, total, calls.SUM if reduction == calls.AVG else reduction, factor=factor
-        )
+        average = reduction == calls.AVG
+        self._on_host(calls.REDUCE, total, total, calls.SUM if average else reduction, factor=factor)
         if self._leaders and len(total):
-            opts = c10d.AllreduceOptions()
-            name = "sum" if reduction in (calls.AVG, calls.PREMUL_SUM) else calls.REDUCTIONS[reduction]
-            opts.reduceOp = getattr(dist.ReduceOp, name.upper())
-            self._between_hosts(self._leaders.allreduce, opts, [total])
-            if reduction == calls.AVG:
+            self._reduce_between_hosts(total, reduction if reduction in _COMBINE else calls.SUM)
+            if average:
                 total.div_(self._size, rounding_mode=None if total.is_floating_point() else "trunc")
         self._on_host(calls.BROADCAST, total, total)
+
+    def _reduce_between_hosts(self, total: Tensor, reduction: int) -> None:
+        if len(self._hosts) > 2:
+            opts = c10d.AllreduceOptions()
+            opts.reduceOp = getattr(dist.ReduceOp, calls.REDUCTIONS[reduction].upper())
+            self._between_hosts(self._leaders.allreduce, opts, [total])
+            return
+        for ours in total.split(len(self._inbox) // total.itemsize):
+            theirs = self._inbox.view(total.dtype)[: len(ours)]
+            self._swap_with_other_host(ours, theirs)
+            _COMBINE[reduction](*((theirs, ours) if self._host else (ours, theirs)), out=ours)
 
     def _send_and_receive(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> None:
         sends = {rank: data.clone() for rank, data in sends.items()}  # they may overlap what we receive
