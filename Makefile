@@ -1,20 +1,24 @@
 # Every target sets up what it needs. `make test TORCH=2.11.0` tests another PyTorch, in its own venv.
 PYTHON ?= python3
 TORCH ?= 2.13.0
+JOBS ?= 3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 CORE := $(wildcard src/oarlock/shm/core/*)
 
-.PHONY: demo test test-cluster lint clean
+.PHONY: demo test test-cluster bench-cluster lint clean
 
 demo: $(VENV)/.oarlock
 	$(BIN)/oarlock run -n 2 examples/gpt.py
 
 test: $(VENV)/.tools
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_ARGS)
 
 test-cluster: $(VENV)/.tools
 	$(BIN)/pytest -m cluster tests/cluster $(PYTEST_ARGS)
+
+bench-cluster: $(VENV)/.oarlock
+	cd tests && $(abspath $(BIN))/python -m support.two_levels
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

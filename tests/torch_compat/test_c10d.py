@@ -79,3 +79,12 @@ def test_only_a_caller_in_cpp_counts_as_the_reducer():
     )
     tensor.sum().backward()
     assert answers == [False, True, "ended"]
+
+
+@pytest.mark.ranks(2)
+def test_all_groups_can_be_aborted(world):
+    group = dist.new_group()
+    c10d.abort_process_groups()
+    assert not dist.is_initialized()
+    with pytest.raises(RuntimeError, match="closed the group"):
+        group.allreduce([torch.ones(1)]).wait()

@@ -20,10 +20,16 @@ def test_the_flight_recorder_has_the_fields_that_we_read(world, monkeypatch):
     dist.all_reduce(torch.ones(3), group=group)
     record = launch.flight_records(["gloo"], with_entries=True)["gloo"]
     entry = record["entries"][-1]
-    assert (entry["profiling_name"], entry["input_sizes"], entry["input_dtypes"]) == ("gloo:all_reduce", [[3]], ["Float"])
+    assert (entry["profiling_name"], entry["input_sizes"], entry["input_dtypes"]) == (
+        "gloo:all_reduce",
+        [[3]],
+        ["Float"],
+    )
     assert entry["process_group"][0] == group.group_name
     assert {"collective_seq_id", "retired", "is_p2p"} <= entry.keys()
-    assert {"last_enqueued_collective", "last_completed_collective"} <= record["pg_status"][str(entry["pg_id"])].keys()
+    assert {"last_enqueued_collective", "last_completed_collective"} <= record["pg_status"][
+        str(entry["pg_id"])
+    ].keys()
 
 
 @pytest.mark.ranks(1)

@@ -55,3 +55,9 @@ def test_compiled_modules_are_recognized():
     assert [modules.is_compiled(each) for each in (plain, in_place, wrapped)] == [False, True, True]
     assert modules.compiler_loaded()
     assert list(map(modules.uncompiled_key, wrapped.state_dict())) == list(plain.state_dict())
+
+
+def test_the_module_is_found_behind_the_compiled_wrapper():
+    module = torch.nn.Linear(1, 1)
+    assert modules.uncompiled(torch.compile(module, backend="eager")) is module
+    assert modules.uncompiled(module) is module

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d as c10d
+
+from oarlock._torch_compat.modules import after_backward
 
 CPU = torch.device("cpu")
 
@@ -54,7 +56,7 @@ class GroupRequest:
     name: str
     rank: int
     members: tuple[int, ...]
-    backends: dict[str, str]
+    backends: Mapping[str, str]
     """By device type."""
     store: dist.Store
     timeout: timedelta
@@ -147,6 +149,11 @@ def take_the_place_of(stock: dist.ProcessGroup, ours: dist.ProcessGroup) -> None
     c10d._register_process_group(stock.group_name, ours)
 
 
+def abort_process_groups() -> None:
+    """Cancels NCCL's pending work, which `destroy_process_group` would wait for. There is no public form."""
+    c10d._abort_process_group()
+
+
 def gloo_of(group: dist.ProcessGroup) -> Any:
     """The group's Gloo object, which owns its threads and sockets. None if something else serves its CPU."""
     backend = group._get_backend(CPU) if CPU in group._device_types else None
@@ -204,5 +211,5 @@ def at_end_of_ddp_backward(callback: Callable[[], object]) -> bool:
     while frame := frame.f_back:
         if frame.f_code is backward:
             return False
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    after_backward(callback)
     return True

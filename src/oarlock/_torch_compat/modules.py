@@ -23,6 +23,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """`torch.compile` wraps a module and prefixes its keys with `_orig_mod`, the only way back to it."""
+    return getattr(module, "_orig_mod", module)
+
+
 def compiler_loaded() -> bool:
     """If not, nothing in this process can have been compiled."""
     return "torch._dynamo" in sys.modules
@@ -48,7 +53,7 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def after_backward(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], Any]) -> None:
     """Has the backward pass that is running call `callback` at its end, as DDP and FSDP do."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

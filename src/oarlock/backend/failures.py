@@ -1,10 +1,10 @@
 """Words for the ways in which a collective fails. Ranks are global."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from oarlock.diagnosis import activity
 from oarlock.diagnosis.activity import Failure
+from oarlock.diagnosis.waits import odd_ones_out
 from oarlock.errors import CollectiveError
 from oarlock.shm.calls import Call
 
@@ -37,12 +37,10 @@ def mismatch(group: str, members: Sequence[int], posted: Sequence[Posted]) -> Fa
     for rank, (call, sends, expects) in zip(members, posted, strict=True):
         splits = f", sending {list(sends)} and expecting {list(expects)} bytes" if sends else ""
         calls[rank] = call.describe(members) + splits
-    (usual, most), *others = Counter(call for call, _, _ in posted).most_common()
-    if not others:
-        return disagreement(group, calls, (members[rank] for rank in _at_odds(posted)))
-    tied = others[0][1] == most
-    odd = [rank for rank, (call, _, _) in zip(members, posted, strict=True) if tied or call != usual]
-    return disagreement(group, calls, odd)
+    made = {rank: call for rank, (call, _, _) in zip(members, posted, strict=True)}
+    if len(set(made.values())) > 1:
+        return disagreement(group, calls, odd_ones_out(made))
+    return disagreement(group, calls, (members[rank] for rank in _at_odds(posted)))
 
 
 def _at_odds(posted: Sequence[Posted]) -> set[int]:

@@ -143,7 +143,7 @@ class Relay:
         begun = self._jobs[0].sequence if self._jobs else None
         with suppress(RuntimeError):
             for sequence in (begun, begun + 1) if begun else (self._sequence + 1,):
-                self._store.append(f"stopped/{sequence}", notice + "\n")
+                self._store.append(f"stopped/{sequence}", notice + "\n")  # type: ignore[attr-defined]
 
     def _stop(self, why: Failure | str) -> None:
         with self._changed:

@@ -90,7 +90,7 @@ def _is_right(collective: str, rank: int, size: int, whole: Array, piece: Array)
     """Each rank began with `rank + 1` everywhere."""
     total = size * (size + 1) / 2
     if collective == "all_gather":
-        return bool((whole.reshape(size, -1).T == np.arange(1, size + 1)).all())
+        return bool((np.arange(1, size + 1) == whole.reshape(size, -1).T).all())
     if collective == "reduce_scatter":
         return bool((piece == total).all())
     expected = {"all_reduce": total, "broadcast": 1, "send_recv": 1 if rank < 2 else rank + 1}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from oarlock._torch_compat.dynamo import uncompiled
+from oarlock._torch_compat.modules import uncompiled
 from oarlock.checkpoint import values
 from oarlock.checkpoint.entry import Plan, Saved
 from oarlock.checkpoint.tensors import Incoming, Outgoing

@@ -1,7 +1,7 @@
 """Who waits for whom, across the job."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 from oarlock.diagnosis.activity import Wait
 from oarlock.diagnosis.state import Call, States
@@ -112,7 +112,7 @@ def first_mismatch(states: States) -> dict[int, Call]:
     return {}
 
 
-def odd_ones_out(signatures: dict[int, str]) -> list[int]:
+def odd_ones_out(signatures: Mapping[int, Hashable]) -> list[int]:
     """The ranks outside the largest camp; all of them, if no camp is the largest."""
     (usual, most), *others = Counter(signatures.values()).most_common()
     is_tie = not others or others[0][1] == most

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from oarlock._torch_compat.teardown import abort_process_groups
+from oarlock._torch_compat.c10d import abort_process_groups
 from oarlock.backend import transport_of
 from oarlock.config import ParallelConfig, RankLayout, Runtime
 from oarlock.errors import ConfigError
