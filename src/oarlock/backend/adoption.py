@@ -16,7 +16,6 @@ from oarlock._torch_compat.c10d import GroupRequest
 from oarlock.backend import pinning
 from oarlock.backend.attach import CannotShare, Introduction
 from oarlock.backend.channel import Channel
-from oarlock.backend.failures import name_ranks
 from oarlock.backend.gloo_exit import let_workers_finish
 from oarlock.backend.group import Group
 from oarlock.backend.pinning import pin
@@ -24,6 +23,7 @@ from oarlock.backend.relay import Relay
 from oarlock.backend.transport import Transport
 from oarlock.backend.two_level import TwoLevel
 from oarlock.diagnosis import activity
+from oarlock.diagnosis.wording import numbered
 from oarlock.errors import ConfigError
 
 MODES = ("auto", "shm", "gloo")
@@ -124,7 +124,7 @@ def _connect(
     if mode == "shm" and not shares:
         segment.close()
         raise CannotShare(
-            f"{name_ranks(request.members)} of group {request.name!r} are each on a host of their own"
+            f"{numbered('rank', request.members)} of group {request.name!r} are each on a host of their own"
         )
 
     host = next(index for index, ranks in enumerate(hosts) if request.rank in ranks)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from oarlock import __version__
 from oarlock._torch_compat.c10d import GroupRequest
-from oarlock.backend.failures import name_ranks
+from oarlock.diagnosis.wording import numbered
 from oarlock.shm import segment
 from oarlock.shm.calls import MAX_RANKS
 from oarlock.shm.segment import Letterbox, Segment
@@ -108,4 +108,6 @@ class Introduction:
         if first := next(filter(None, problems), None):
             members = self._request.members
             ranks = [rank for rank, problem in zip(members, problems, strict=True) if problem == first]
-            raise CannotShare(first if len(ranks) == len(members) else f"on {name_ranks(ranks)}, {first}")
+            raise CannotShare(
+                first if len(ranks) == len(members) else f"on {numbered('rank', ranks)}, {first}"
+            )

@@ -11,6 +11,7 @@ from oarlock.backend import failures
 from oarlock.backend.tensors import DTYPE_CODES
 from oarlock.backend.transport import Collective, Place
 from oarlock.diagnosis.activity import Failure, Wait
+from oarlock.diagnosis.wording import numbered
 from oarlock.errors import CollectiveError
 from oarlock.shm.calls import ANY_RANK, DONE, MISMATCHED, PENDING, SEND, Call, State
 from oarlock.shm.segment import Segment
@@ -174,7 +175,7 @@ class Channel:
             if state in (State.OPEN, State.CLOSED) and self._said_farewell(rank):
                 story = "has exited"
             else:
-                story = _WHY_STOPPED[State(state)].format(blamed=failures.name_ranks(self._global(blamed)))
+                story = _WHY_STOPPED[State(state)].format(blamed=numbered("rank", self._global(blamed)))
             stories.append(f"rank {self._members[rank]} {story}")
             blames |= blamed or 1 << rank
             timed_out |= state == State.TIMED_OUT

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from oarlock.diagnosis import activity
 from oarlock.diagnosis.activity import Failure
 from oarlock.diagnosis.waits import odd_ones_out
+from oarlock.diagnosis.wording import numbered
 from oarlock.errors import CollectiveError
 from oarlock.shm.calls import Call
 
@@ -17,16 +18,11 @@ def as_error(failure: Failure) -> CollectiveError:
     return CollectiveError(failure.message)
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-
-
 def disagreement(group: str, calls: Mapping[int, str], culprits: Iterable[int]) -> Failure:
     callers: dict[str, list[int]] = {}
     for rank, call in sorted(calls.items()):
         callers.setdefault(call, []).append(rank)
-    lines = [f"  {name_ranks(ranks)}: {call}" for call, ranks in callers.items()]
+    lines = [f"  {numbered('rank', ranks)}: {call}" for call, ranks in callers.items()]
     message = "\n".join([f"the ranks of group {group!r} made calls that do not match:", *lines])
     return Failure("mismatch", group, tuple(sorted(culprits)), message, dict(calls))
 
@@ -57,5 +53,5 @@ def _at_odds(posted: Sequence[Posted]) -> set[int]:
 def timeout(group: str, rank: int, call: str, seconds: float, missing: Sequence[int]) -> Failure:
     message = f"rank {rank} hit its timeout of {seconds:g} s in {call} on group {group!r}"
     if missing:
-        message += f", waiting for {name_ranks(missing)}"
+        message += f", waiting for {numbered('rank', missing)}"
     return Failure("timeout", group, tuple(missing), message, {rank: call})
