@@ -21,7 +21,7 @@ from oarlock.backend.group import Group
 from oarlock.backend.pinning import pin
 from oarlock.backend.relay import Relay
 from oarlock.backend.transport import Transport
-from oarlock.backend.two_level import TwoLevel
+from oarlock.backend.two_level import TwoLevel, polite_threads
 from oarlock.diagnosis import activity
 from oarlock.diagnosis.wording import numbered
 from oarlock.errors import ConfigError
@@ -132,7 +132,8 @@ def _connect(
     local = Channel(segment, request.name, [request.members[rank] for rank in hosts[host]], lambda: math.inf)
     store, leaders = introduction.fresh_store(), None
     if segment.rank == 0:
-        leaders = dist.ProcessGroupGloo(store, host, len(hosts), request.timeout)
+        with polite_threads():
+            leaders = dist.ProcessGroupGloo(store, host, len(hosts), request.timeout)
         pin(stock, leaders)
     levels = TwoLevel(request.rank, hosts, local, leaders, stock)
     return Relay(levels, "shm+gloo" if shares else "gloo", request, store, timeout)

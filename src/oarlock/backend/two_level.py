@@ -1,8 +1,9 @@
 """Collectives across hosts: shared memory within each host, and Gloo between their first ranks."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +41,21 @@ _COMBINE: dict[int, Callable[..., Tensor]] = {
     calls.BOR: torch.bitwise_or,
     calls.BXOR: torch.bitwise_xor,
 }
+
+
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started in here do not preempt others when they wake.
+
+    Gloo's event loop spins while another thread holds a connection's lock. If it has preempted that very
+    thread, it spins until its time slice ends, which turns microseconds into milliseconds.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock._torch_compat.c10d import at_end_of_ddp_backward, is_in_ddp_hook
+from oarlock.backend.channel import PATROL_SECONDS
 from oarlock.backend.tensors import Staging
 from oarlock.backend.transport import Transport
 from oarlock.diagnosis.activity import THREAD_PREFIX
@@ -29,7 +30,7 @@ class Work(dist.Work):
     `peer` is a message's. The work ends only after those in `behind` have.
     """
 
-    _ending = _ended = False
+    _ending = has_ended = False
     _error: CollectiveError | None = None
     _promise: torch.futures.Future[Any] | None = None
     _future: torch.futures.Future[Any] | None = None
@@ -56,10 +57,10 @@ class Work(dist.Work):
         elif staging or on_end:
             self._end(None)
         else:
-            self._ended = True
+            self.has_ended = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._ended:
+        if not self.has_ended:
             try:
                 self.conclude(seconds_of(timeout), eager=True)
             except BaseException as error:
@@ -102,7 +103,7 @@ class Work(dist.Work):
                 self._on_end()
             if self._promise is not None:
                 self._keep(self._promise)
-            self._ended = True
+            self.has_ended = True
 
     def _keep(self, promise: torch.futures.Future[Any]) -> None:
         if self._error:
@@ -111,7 +112,7 @@ class Work(dist.Work):
             promise.set_result(list(self._outputs))
 
     def get_future(self) -> torch.futures.Future[Any]:
-        if not self._ended and is_in_ddp_hook():
+        if not self.has_ended and is_in_ddp_hook():
             # A hook's callbacks may start collectives, as PowerSGD's do. Run in another thread, those would
             # fall between the buckets differently on each rank.
             self.wait()
@@ -121,22 +122,23 @@ class Work(dist.Work):
             promise = self._promise = torch.futures.Future[Any]()
             # C++ takes the exception of `set_exception` for a value. One that a callback raises is an error.
             self._future = promise.then(torch.futures.Future.value)
-            if self._ending or self._ended:
+            if self._ending or self.has_ended:
                 self._keep(promise)
+                self._completer.hurry()  # with earlier futures, which the caller may wait for too
                 return self._future
-        self._completer.take(self, in_order=self._peer is None)
         # DDP waits for its futures in C++, deaf to signals, and hides the type of an error.
-        at_end_of_ddp_backward(self.wait)
+        urgent = not at_end_of_ddp_backward(self.wait)
+        self._completer.take(self, in_order=self._peer is None, urgent=urgent)
         return self._future
 
     def is_completed(self) -> bool:
-        if not self._ended and all(earlier.is_completed() for earlier in self._behind):
+        if not self.has_ended and all(earlier.is_completed() for earlier in self._behind):
             try:
                 if self._op is None or self._completer.transport.poll(self._op, self._timeout):
                     self.conclude(None, eager=False)
             except CollectiveError as error:
                 self._end(error)
-        return self._ended
+        return self.has_ended
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -162,12 +164,17 @@ class Completer:
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._works: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
+        self._urgent = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.RLock()
         self._stopped = False
 
-    def take(self, work: Work, in_order: bool) -> None:
+    def hurry(self) -> None:
+        self._urgent.set()
+
+    def take(self, work: Work, in_order: bool, urgent: bool = True) -> None:
+        """A work that is not `urgent` will probably be ended by its caller, whom we would only disturb."""
         # A future's callback runs in our thread, and may wait there for a future of its own.
         if self._stopped or threading.current_thread() is self._thread:
             work.conclude(None, eager=False)
@@ -175,7 +182,9 @@ class Completer:
             name = f"{THREAD_PREFIX}message"
             threading.Thread(target=work.conclude, args=(None, False), name=name, daemon=True).start()
         else:
-            self._works.put(work)
+            self._works.put((work, urgent))
+            if urgent:
+                self.hurry()
             with self._starting:
                 if self._thread is None:
                     self._thread = threading.Thread(
@@ -184,14 +193,20 @@ class Completer:
                     self._thread.start()
 
     def _serve(self) -> None:
-        while work := self._works.get():
+        while item := self._works.get():
+            work, urgent = item
+            if not urgent and not work.has_ended:
+                self._urgent.wait(PATROL_SECONDS)
             work.conclude(None, eager=False)
-            del work  # its tensors must not outlive their user's hold on them
+            if self._works.empty():
+                self._urgent.clear()
+            del item, work  # its tensors must not outlive their user's hold on them
 
     def stop(self, patience: float) -> bool:
         """Returns whether the thread has ended. One that is still in PyTorch at exit aborts the process."""
         self._stopped = True
         self._works.put(None)
+        self.hurry()
         if self._thread is None:
             return True
         with suppress(RuntimeError):  # called from one of its own callbacks

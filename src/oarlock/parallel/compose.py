@@ -27,6 +27,7 @@ from oarlock.parallel.tensor.layers import shard_layers
 from oarlock.parallel.tensor.plan import resolve_plan
 from oarlock.parallel.tensor.replicated import is_replicated, keep_plain
 from oarlock.world import current_world
+from oarlock.world.memory import keep_freed_memory
 
 # Returning memory takes a garbage collection, which is not worth it for a model of fewer parameters.
 _WORTH_RELEASING = 1 << 18
@@ -103,6 +104,8 @@ def parallelize(
                 retire(slot.name, parameter)
     if divided and sum(slot.value.numel() for slot in weights) > _WORTH_RELEASING:
         world.release_memory(allow_cuda=True)
+    if axes.device.type == "cpu":
+        keep_freed_memory()
     bf16, recomputes = config.precision == "bf16", config.activation_checkpointing
     setting = Setting(module, axes, streams, bf16, recomputes, divided, whole)
     parameters = {slot.name: cast(nn.Parameter, slot.value) for slot in own}

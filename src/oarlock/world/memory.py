@@ -2,11 +2,15 @@
 
 import ctypes
 import gc
+import os
+import sys
 import threading
 from dataclasses import dataclass
 
 import psutil
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _releasing = threading.Lock()
 
@@ -63,6 +67,19 @@ def release(device: torch.device, allow_cuda: bool) -> bool:
         _synchronize(device)
         torch.get_device_module(device).empty_cache()
         return True
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep what a step frees for the next, unless the user has tuned it.
+
+    By default it hands the top of the heap back at once, and each step faults its activations in again.
+    """
+    if sys.platform == "linux" and not any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    ):
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes, and where it would drift by itself
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _synchronize(device: torch.device) -> None:
