@@ -23,7 +23,7 @@ _TAG = 0x6F61726C
 
 _NO_TIMEOUT = timedelta(days=20)
 _SMALL_BYTES = 256 << 10
-_INBOX_BYTES = 8 << 20
+_SWAP_BYTES = 4 << 20  # above it, Gloo's ring is faster, as it adds while it receives
 
 # Half types accumulate in float32. Gloo reduces none of the others.
 _REDUCED_AS = {
@@ -97,7 +97,6 @@ class TwoLevel:
         }
         self._size = len(self._seats)
         self._host = self._seats[rank][0]
-        self._inbox = torch.empty(_INBOX_BYTES if leaders else 0, dtype=torch.uint8, device="cpu")
 
     def compare(self, collective: Collective) -> list[Posted] | None:
         """Returns every rank's call if they do not all match. No rank gets past this before all are in it."""
@@ -231,15 +230,14 @@ class TwoLevel:
         self._on_host(calls.BROADCAST, total, total)
 
     def _reduce_between_hosts(self, total: Tensor, reduction: int) -> None:
-        if len(self._hosts) > 2:
+        if len(self._hosts) == 2 and total.nbytes <= _SWAP_BYTES:
+            theirs = torch.empty_like(total)
+            self._swap_with_other_host(total, theirs)
+            _COMBINE[reduction](*((theirs, total) if self._host else (total, theirs)), out=total)
+        else:
             opts = c10d.AllreduceOptions()
             opts.reduceOp = getattr(dist.ReduceOp, calls.REDUCTIONS[reduction].upper())
             self._between_hosts(self._leaders.allreduce, opts, [total])
-            return
-        for ours in total.split(len(self._inbox) // total.itemsize):
-            theirs = self._inbox.view(total.dtype)[: len(ours)]
-            self._swap_with_other_host(ours, theirs)
-            _COMBINE[reduction](*((theirs, ours) if self._host else (ours, theirs)), out=ours)
 
     def _send_and_receive(self, sends: dict[int, Tensor], recvs: dict[int, Tensor]) -> None:
         sends = {rank: data.clone() for rank, data in sends.items()}  # they may overlap what we receive
