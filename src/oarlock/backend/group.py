@@ -165,6 +165,8 @@ class Group(dist.ProcessGroup):
             # Tools find a message by the name of the group's backend.
             name = "recvAnySource" if peer == calls.ANY_RANK else calls.KINDS[kind]
             on_end = compat.begin_async_range(f"gloo:{name}", tensor)
+        elif op is None and kind == calls.SEND:
+            return self._done
         return Work(self._completer, op, tensors, staging, peer=peer, on_end=on_end)
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> dist.Work:
