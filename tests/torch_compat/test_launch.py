@@ -46,4 +46,4 @@ def test_numa_binding_takes_our_arguments():
     from torch.numa import binding
 
     parameters = inspect.signature(binding._maybe_apply_numa_binding_to_current_process).parameters
-    assert set(parameters) == {"gpu_index", "numa_options"}
+    assert list(parameters) in (["gpu_index", "numa_options"], ["device_index", "numa_options"])

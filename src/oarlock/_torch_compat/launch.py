@@ -1,5 +1,6 @@
 """What the launcher needs of PyTorch's insides."""
 
+import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -42,4 +43,6 @@ def bind_near_gpu(index: int, mode: str) -> None:
     from torch.numa import binding
 
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
-    binding._maybe_apply_numa_binding_to_current_process(gpu_index=index, numa_options=options)
+    bind: Any = binding._maybe_apply_numa_binding_to_current_process
+    index_name = next(iter(inspect.signature(bind).parameters))  # gpu_index; from 2.14, device_index
+    bind(**{index_name: index}, numa_options=options)

@@ -164,6 +164,8 @@ def _count_devices(kind: str) -> int:
 def _environment(args: argparse.Namespace, nproc: int) -> dict[str, str]:
     env = with_thread_default(dict(os.environ), nproc)
     env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in args.signals_to_handle)
+    if args.log_line_prefix_template:
+        env["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = args.log_line_prefix_template
     if args.collectives:
         env["OARLOCK_COLLECTIVES"] = args.collectives
     if (env.get("OARLOCK_COLLECTIVES") or "auto") not in ("auto", "shm", "gloo"):
@@ -203,6 +205,7 @@ def _inapplicable(args: argparse.Namespace) -> list[str]:
             args.event_log_handler not in (None, "null"),
             "there are no elastic events; see --report",
         ),
+        "--print-completion": (args.print_completion is not None, "there is no shell completion"),
         "--logs-specs": (args.logs_specs not in (None, "default"), "logs have torchrun's default layout"),
         "TORCHELASTIC_ENABLE_FILE_TIMER": (
             os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1",

@@ -32,6 +32,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     # argparse would take the script's own `--t` for an abbreviation of ours, and call it ambiguous.
     ours, command = _split(argv, [*flags.switches, "-h", "--help", "--fsdp"])
     args = parser.parse_args(ours)
+    if not command and args.print_completion:
+        parser.error("--print-completion cannot apply: there is no shell completion")
     if not command:
         parser.error("give a script to run")
     args.script, args.script_args = command[0], command[1:]
@@ -167,6 +169,7 @@ def _add_output(flags: _Flags) -> None:
         Selection(),
     )
     flags.add("-t --tee STREAMS", "to files as well", _streams, Selection())
+    flags.add("--log-line-prefix-template TEXT", "label lines so: ${rank}, ${local_rank}, ${hostname}")
     flags.add("--local-ranks-filter RANKS", "show only these local ranks, such as 0,1", _ranks)
     for stream in ("stdout", "stderr"):
         flags.add(
@@ -195,6 +198,7 @@ def _add_nodes(flags: _Flags) -> None:
 
 def _add_inapplicable(flags: _Flags) -> None:
     flags.section("torchrun's, without effect here")
+    flags.add("--print-completion SHELL", "there is no shell completion")
     flags.add("--monitor-interval SECONDS", "exits are noticed at once", grace)
     flags.add("--event-log-handler NAME", "there are no elastic events; see --report")
     flags.add("--logs-specs NAME", "logs have torchrun's default layout", pet=False)

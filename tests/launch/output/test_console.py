@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import termios
 from contextlib import suppress
@@ -103,6 +104,8 @@ def test_each_attempts_log_has_its_traceback(launch, tmp_path):
 def test_the_prefix_follows_torchruns_template(launch):
     env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${rank}| "}
     assert launch("--no-python", "echo", "hi", env=env).ends().stdout == "default/0| hi\n"
+    flag = "--log-line-prefix-template=${hostname}: "
+    assert launch(flag, "--no-python", "echo", "hi").ends().stdout == f"{socket.gethostname()}: hi\n"
 
 
 def test_one_ranks_bytes_pass_unchanged_in_both_directions(launch):

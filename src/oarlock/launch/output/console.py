@@ -1,6 +1,7 @@
 """The sink of `oarlock run`: labelled lines on its own streams, and log files."""
 
 import os
+import socket
 import termios
 from collections.abc import Callable
 from contextlib import suppress
@@ -105,6 +106,7 @@ class Console(Sink):
             "role_name": self._job.role,
             "rank": self._first_rank + local_rank,
             "local_rank": local_rank,
+            "hostname": socket.gethostname(),
         }
         return os.fsencode(Template(template).safe_substitute(values))
 

@@ -21,6 +21,8 @@ from oarlock.launch.process import child, system
 from oarlock.launch.process.warmth import Warmth
 
 LAST_GRACE = 0.5
+# A hang-up may be the first sign of the owner's death, after which children get LAST_GRACE for last words.
+_HANG_UP_GRACE = 0.1
 _MAX_FDS = 16
 # A scheduler may send these to every process of a job. The launcher decides what they mean.
 JOB_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
@@ -69,6 +71,7 @@ class _Server:
     def __init__(self, control: socket.socket, owner: int, error: str) -> None:
         self._control, self._owner, self._error = control, owner, error
         self._children: dict[int, socket.socket] = {}
+        self._unwanted: dict[int, float] = {}
         self._selector = selectors.PollSelector()
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -84,16 +87,24 @@ class _Server:
         self._selector.register(self._woken, selectors.EVENT_READ)
         # A fork of the owner may hold the control socket open after the owner's death.
         while os.getppid() == self._owner:
-            for key, _ in self._selector.select(0.5):
+            for key, _ in self._selector.select(_HANG_UP_GRACE if self._unwanted else 0.5):
                 if key.fileobj is self._woken:
                     self._woken.recv(4096)
                 elif key.fileobj is not self._control:
                     self._selector.unregister(key.fileobj)
-                    _signal_group(key.data, signal.SIGKILL)
+                    self._unwanted[key.data] = time.monotonic() + _HANG_UP_GRACE
                 elif fds := self._answer():
                     return fds
             self._reap()
+            self._kill_unwanted()
         self._end()
+
+    def _kill_unwanted(self) -> None:
+        for pid, deadline in list(self._unwanted.items()):
+            if pid not in self._children:
+                del self._unwanted[pid]
+            elif time.monotonic() >= deadline:
+                _signal_group(pid, signal.SIGKILL)
 
     def _answer(self) -> list[int]:
         try:
