@@ -99,7 +99,7 @@ def test_asking_for_shm_fails_on_all_ranks_together(world):
 def test_a_fallback_is_said_once(capsys):
     def fall_back_twice(world):
         segment.UNAVAILABLE = "it needs Linux"
-        return [transport_of(dist.new_group()) for _ in range(2)]
+        return [transport_of(group) for group in (dist.new_group(), dist.new_subgroups(1)[0])]
 
     assert oarlock.spawn(fall_back_twice, 2, timeout=60) == [["gloo", "gloo"]] * 2
     assert capsys.readouterr().err.count("run on Gloo, without shared memory: it needs Linux\n") == 1

@@ -29,6 +29,7 @@ from oarlock.errors import ConfigError
 MODES = ("auto", "shm", "gloo")
 
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_known_reasons: set[str] = set()
 
 
 def use_shared_memory() -> None:
@@ -74,13 +75,10 @@ def _do_without(mode: str, reason: str, tell: bool) -> None:
             f"OARLOCK_COLLECTIVES=shm (--collectives shm) asks for shared memory, but {reason}; "
             "use auto to run on Gloo instead"
         )
-    if tell:
-        _notice(reason)
-
-
-@cache
-def _notice(reason: str) -> None:
-    print(f"oarlock: CPU collectives run on Gloo, without shared memory: {reason}", file=sys.stderr)
+    is_news = reason not in _known_reasons
+    _known_reasons.add(reason)
+    if tell and is_news:
+        print(f"oarlock: CPU collectives run on Gloo, without shared memory: {reason}", file=sys.stderr)
 
 
 def _adopt(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:

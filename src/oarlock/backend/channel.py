@@ -19,7 +19,7 @@ from oarlock.shm.segment import Segment
 if TYPE_CHECKING:
     from oarlock.shm._core import Op
 
-PATROL_SECONDS = 0.05
+PATROL_SECONDS = 0.1
 """How often a waiter comes up for signals, dead peers and its timeout."""
 
 _WHY_STOPPED = {

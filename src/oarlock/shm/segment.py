@@ -16,9 +16,9 @@ try:
     import fcntl
 
     from oarlock.shm import _core
-except ImportError as error:
+except ImportError:
     UNAVAILABLE: str | None = (
-        f"its C core is missing ({error}); reinstall Oarlock with a C compiler at hand"
+        "its C core is missing (reinstall Oarlock with a C compiler and Python's headers at hand)"
         if sys.platform == "linux"
         else "it needs Linux"
     )
