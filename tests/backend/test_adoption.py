@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -103,6 +105,18 @@ def test_a_fallback_is_said_once(capsys):
 
     assert oarlock.spawn(fall_back_twice, 2, timeout=60) == [["gloo", "gloo"]] * 2
     assert capsys.readouterr().err.count("run on Gloo, without shared memory: it needs Linux\n") == 1
+
+
+def test_a_call_that_comes_too_late_says_so():
+    script = """
+import torch.distributed as dist, oarlock
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+oarlock.use_shared_memory()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=90, check=True
+    )
+    assert "init_process_group came first" in done.stderr
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):

@@ -39,9 +39,15 @@ def use_shared_memory() -> None:
     you. OARLOCK_COLLECTIVES decides: `auto` uses shared memory where it can, `shm` fails where it
     cannot, and `gloo` never does.
     """
-    mode = _mode()
-    if (missing := _install()) and mode != "gloo":
-        _do_without(mode, f"this release of PyTorch lacks {missing}", int(os.environ.get("RANK", 0)) == 0)
+    mode, is_first_call = _mode(), not _install.cache_info().currsize
+    missing = _install()
+    if mode == "gloo":
+        return
+    if missing:
+        _do_without(mode, f"this release of PyTorch lacks {missing}", os.environ.get("RANK", "0") == "0")
+    elif is_first_call and dist.is_initialized() and dist.get_backend_config().startswith("cpu:gloo"):
+        reason = "init_process_group came first (call oarlock.use_shared_memory() before it)"
+        _do_without(mode, reason, dist.get_rank() == 0)
 
 
 def transport_of(group: dist.ProcessGroup) -> str:
