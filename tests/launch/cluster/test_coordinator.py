@@ -94,6 +94,19 @@ def test_an_elastic_job_takes_the_most_nodes_that_fit_its_config(cluster):
     assert first.latest(Start)[0].placement.world_size == 2
 
 
+def test_the_serving_node_has_rank_0_though_others_joined_while_it_was_busy(cluster, server):
+    rendezvous = meeting(3)
+    host = cluster.add(rendezvous, JOB)
+    # These have a loop of their own, so their letters pile up behind the host's news of its connection.
+    with simulation(server) as others:
+        for _ in range(2):
+            others.add(rendezvous, JOB)
+        others.until(lambda launcher: launcher._is_connected)
+        others.loop.run_until(lambda: False, 0.5)
+        cluster.until(heard(Start))
+    assert host.latest(Start)[0].placement.first_rank == 0
+
+
 def test_jobs_with_different_ids_share_an_endpoint(cluster):
     rendezvous = meeting(2, run_id="a")
     for run_id, nproc in ("a", 1), ("b", 2), ("a", 1), ("b", 2):

@@ -158,18 +158,15 @@ class Membership:
             min(job.limits.stall_after, 1e9),
             job.limits.wait if job.limits.wait < math.inf else None,
         )
-        self.send(
-            Join(
-                socket.gethostname(),
-                job.nproc,
-                rendezvous.node_rank,
-                rendezvous.host,
-                address,
-                agreed,
-                stall_after,
-                wait,
-            )
+        host = socket.gethostname()
+        join = Join(
+            host, job.nproc, rendezvous.node_rank, rendezvous.host, address, agreed, stall_after, wait
         )
+        if self._coordinator:
+            # At once, before any mail that is waiting: the first to join gets rank 0, and serves the store.
+            self._coordinator.hear(Letter(self._name, join))
+        else:
+            self.send(join)
 
     def _deliver(self, name: str, message: ToNode) -> None:
         if name == self._name:
