@@ -16,6 +16,7 @@ from oarlock.diagnosis.activity import Wait
 from oarlock.diagnosis.sight import Sight, identity
 from oarlock.diagnosis.state import Ending, Sighting
 from oarlock.launch.loop import encode
+from oarlock.launch.rank.collector import collector_paused
 
 if TYPE_CHECKING:
     from oarlock.launch.rank.native import NativeProbe
@@ -79,7 +80,7 @@ class Watcher:
                 if self._is_stopped:
                     return
                 # The script's threads change what is being read. The next look will do.
-                with suppress(Exception):
+                with suppress(Exception), collector_paused():
                     self._look(look)
 
     def _look(self, look: int) -> None:

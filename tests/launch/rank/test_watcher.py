@@ -1,0 +1,50 @@
+"""The watcher reads the stacks of threads that are running, and must do them no harm."""
+
+import gc
+import os
+import sys
+
+import pytest
+
+from oarlock.launch.rank.collector import collector_paused
+
+
+def test_a_collection_that_lets_go_of_the_gil_does_not_crash_a_watched_rank(job):
+    job(
+        """
+        import gc
+        from oarlock.launch.rank import watcher
+        watcher.TICK = 0.001
+        gc.set_threshold(10)
+        main = threading.get_ident()
+        gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0.001))
+
+        def descend(depth):
+            descend(depth - 1) if depth else time.sleep(0.001)
+
+        # Deep stacks take memory of their own, which Python unmaps as they unwind.
+        for turn in range(600):
+            descend(turn)
+            time.sleep(0.001)
+        """
+    ).succeeded()
+
+
+@pytest.fixture
+def thresholds():
+    before = gc.get_threshold()
+    yield before
+    gc.set_threshold(*before)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="only Python 3.11 needs the pause")
+def test_the_pause_outlasts_neither_a_fork_nor_the_scripts_own_setting(thresholds):
+    with collector_paused():
+        assert gc.get_threshold()[0] == 0
+        if not (child := os.fork()):
+            os._exit(gc.get_threshold() != thresholds)
+    assert os.waitpid(child, 0)[1] == 0
+    assert gc.get_threshold() == thresholds
+    with collector_paused():
+        gc.set_threshold(123)
+    assert gc.get_threshold()[0] == 123
