@@ -143,7 +143,8 @@ class Blame(Narrator):
         causes = {state.rank: _cause(state) for state in own}
         first = own[0]
         sharing = [rank for rank, cause in causes.items() if cause == causes[first.rank]]
-        headline = f"{self.who(sharing)} {causes[first.rank]}{at(_stack(first))}"
+        cause = _cause(first, plural=len(sharing) > 1)
+        headline = f"{self.who(sharing)} {cause}{at(_stack(first))}"
         entries = self.entries(
             {state.rank: _details(state) for state in own if _details(state)}, MAX_TRACEBACKS
         )
@@ -276,14 +277,15 @@ def _kind(state: RankState) -> Kind:
     return "signal" if (state.exit_code or 0) < 0 else "exit"
 
 
-def _cause(state: RankState) -> str:
+def _cause(state: RankState, *, plural: bool = False) -> str:
     ending, code = state.ending, state.exit_code or 0
     if ending and ending.traceback:
         return f"raised {ending.summary}"
     if ending and ending.code:
         return f"exited with code {ending.code}" + (f": {ending.message}" if ending.message else "")
-    cause = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-    return cause + (" after its script had finished" if ending else "")
+    be = "were" if plural else "was"
+    cause = f"{be} killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+    return cause + (" after the script had finished" if ending else "")
 
 
 def _details(state: RankState) -> str:

@@ -39,7 +39,7 @@ def supervise(
 
     def obey(ruling: Ruling) -> None:
         if isinstance(ruling, Look):
-            supervisor.answer(ruling.number)
+            supervisor.answer(ruling)
         elif isinstance(ruling, Notice):
             sink.notice(ruling.text)
         else:

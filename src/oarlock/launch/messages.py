@@ -21,6 +21,8 @@ class Look(Message):
     """From the referee: look at every rank now."""
 
     number: int
+    is_for_report: bool = False
+    """What is seen will probably be shown, so stacks are wanted also from ranks that do not answer."""
 
 
 class Notice(Message):

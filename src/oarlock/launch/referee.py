@@ -97,7 +97,9 @@ class Referee:
     def _ask(self) -> None:
         self._look += 1
         self._unanswered = set(range(self._node_count))
-        self._announce(Look(self._look))
+        has_failed = any(state.failed for state in self.states.values())
+        is_overdue = time.monotonic() >= self._next_limit(WaitGraph(self.states))
+        self._announce(Look(self._look, has_failed or is_overdue))
 
     def _rule(self) -> None:
         self._next_look = time.monotonic() + BETWEEN_LOOKS

@@ -11,7 +11,7 @@ from oarlock.diagnosis.wording import numbered
 from oarlock.launch.interrupts import Interrupts
 from oarlock.launch.job import Job, Placement
 from oarlock.launch.loop import Loop
-from oarlock.launch.messages import Update
+from oarlock.launch.messages import Look, Update
 from oarlock.launch.output.sink import Sink
 from oarlock.launch.process.client import ForkServer
 from oarlock.launch.status import StatusServer
@@ -19,6 +19,8 @@ from oarlock.launch.worker import Worker
 
 ANSWER_TIME = 0.3
 DUMP_TIME = 0.1
+# Beside a busy thread, a watcher waits for the GIL after every system call.
+SLOW_ANSWER_TIME = 1.0
 LEFTOVER_GRACE = 0.5
 SLOW_TO_END = 1.0
 
@@ -38,7 +40,7 @@ class Supervisor:
         self._loop, self._tell, self._sink, self._limits = loop, tell, sink, job.limits
         self._look = 0
         self._lookers: list[Callable[[], object]] = []
-        self._is_stopping = self._is_closed = False
+        self._is_stopping = self._is_closed = self._wants_stacks = False
         self.workers: list[Worker] = []
         self._status = StatusServer(loop, job, placement, self._look_for_status)
         try:
@@ -62,9 +64,12 @@ class Supervisor:
     def has_ended(self) -> bool:
         return not any(worker.process.is_running for worker in self.workers)
 
-    def answer(self, look: int) -> None:
+    def answer(self, look: Look) -> None:
         """Looks at every rank for the referee."""
-        self._look_then(lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look)))
+        self._wants_stacks |= look.is_for_report
+        self._look_then(
+            lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look.number))
+        )
 
     def wind_down(self, interrupts: Interrupts, report: Report | None, grace: float) -> None:
         """Asks the ranks to end, and gives them their time. A signal to the launcher is passed on instead."""
@@ -110,6 +115,7 @@ class Supervisor:
             self._sink.notice(f"{headline}giving {numbered('rank', slow)} up to {grace:g} s to end")
 
     def _look_for_status(self, reply: Callable[[States], object]) -> None:
+        self._wants_stacks = True
         self._look_then(lambda: reply(self.states))
 
     def _look_then(self, callback: Callable[[], object]) -> None:
@@ -127,18 +133,21 @@ class Supervisor:
     def _insist(self, look: int) -> None:
         if self._lookers and not self._is_closed:
             for worker in self._unanswered(look):
-                worker.ask_without_gil()
-            self._loop.after(DUMP_TIME, partial(self._give_up, look))
+                if self._wants_stacks and not worker.is_looking:
+                    worker.ask_without_gil()
+            self._loop.after(DUMP_TIME, partial(self._give_up, look, on_slow_ones=False))
+            self._loop.after(SLOW_ANSWER_TIME - ANSWER_TIME, partial(self._give_up, look, on_slow_ones=True))
 
-    def _give_up(self, look: int) -> None:
+    def _give_up(self, look: int, *, on_slow_ones: bool) -> None:
         if not self._is_closed:
             for worker in self._unanswered(look):
-                worker.give_up(look)
+                if on_slow_ones or not worker.is_looking:
+                    worker.give_up(look)
             self._finish_look()
 
     def _finish_look(self) -> None:
         if self._lookers and not self._unanswered(self._look):
-            lookers, self._lookers = self._lookers, []
+            lookers, self._lookers, self._wants_stacks = self._lookers, [], False
             for callback in lookers:
                 callback()
 

@@ -41,6 +41,7 @@ class Worker:
     ) -> None:
         self.local_rank = local_rank
         self.answered = 0
+        self.is_looking = False
         self._state = RankState(placement.first_rank + local_rank, socket.gethostname())
         self._loop, self._sink, self._on_change = loop, sink, on_change
         self._seen_at = time.monotonic()
@@ -131,6 +132,7 @@ class Worker:
     def _on_news(self, news: News) -> None:
         self._is_watched = not news.is_last
         self.answered = max(self.answered, news.answers)
+        self.is_looking = news.is_looking or (self.is_looking and not news.sighting)
         if news.ending:
             self._state.ending = news.ending
         if news.sighting:

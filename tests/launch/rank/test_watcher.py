@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from oarlock.launch import supervisor
 from oarlock.launch.rank.collector import collector_paused
 
 
@@ -28,6 +29,35 @@ def test_a_collection_that_lets_go_of_the_gil_does_not_crash_a_watched_rank(job)
             time.sleep(0.001)
         """
     ).succeeded()
+
+
+# The dump crashes a running rank now and then. These ranks die of it every time.
+FRAGILE = """
+        from oarlock.launch.rank import watcher
+        signal.signal(watcher.STACK_SIGNAL, signal.SIG_DFL)
+        dist.init_process_group()
+"""
+
+
+def test_a_watcher_that_is_only_slow_is_not_hurried_by_a_dump(job, monkeypatch):
+    monkeypatch.setattr(supervisor, "ANSWER_TIME", 2)
+    monkeypatch.setattr(supervisor, "SLOW_ANSWER_TIME", 30)
+    source = """
+        if rank == 1:
+            usual = watcher.Sight.sighting
+            watcher.Sight.sighting = lambda *args: time.sleep(2.5) or usual(*args)
+            time.sleep(600)  # the fault
+        dist.barrier()
+    """
+    job(FRAGILE + source, wait=3).failed("timeout", [1], "# the fault")
+
+
+def test_a_look_for_a_deadlock_asks_a_silent_rank_for_no_dump(job):
+    source = """
+        dist.barrier()
+        sum(range(10**12)) if rank == 2 else dist.recv(torch.ones(1), 1 - rank)
+    """
+    job(FRAGILE + source, 3).failed("deadlock", [0, 1])
 
 
 @pytest.fixture

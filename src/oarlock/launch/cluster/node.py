@@ -104,11 +104,11 @@ class Node:
         if isinstance(message, Notice):
             self._console.notice(message.text)
         elif isinstance(message, Look):
-            self._answer(message.number)
+            self._answer(message)
         elif isinstance(message, Start | Over | Refusal):
             self._orders.append(message)
 
-    def _answer(self, look: int) -> None:
+    def _answer(self, look: Look) -> None:
         if self._supervisor:
             self._supervisor.answer(look)
         elif self._orders and isinstance(self._orders[-1], Start):

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 TICK = 0.2
 NOTEWORTHY_WAIT = 0.35
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
-"""Makes a rank write its stacks to its dump file, which needs no GIL."""
+"""Makes a rank write its stacks to its dump file. That takes no GIL, so it can crash a rank whose Python
+code is running: it is a last resort."""
 
 
 class News(Struct, omit_defaults=True):
@@ -33,6 +34,8 @@ class News(Struct, omit_defaults=True):
     sighting: Sighting | None = None
     answers: int = 0
     """The number of the look that the supervisor asked for."""
+    is_looking: bool = False
+    """The watcher has got the GIL, and its answer is on the way."""
     ending: Ending | None = None
     is_last: bool = False
 
@@ -55,7 +58,7 @@ class Watcher:
     def tell_ending(self, ending: Ending) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                self._send(News(self._final_sighting() if ending.code else None, 0, ending))
+                self._send(News(self._final_sighting() if ending.code else None, ending=ending))
 
     def stop(self) -> None:
         """A thread that is inside PyTorch when the interpreter shuts down aborts the process."""
@@ -79,6 +82,8 @@ class Watcher:
             with self._lock:
                 if self._is_stopped:
                     return
+                if look:
+                    self._send(News(is_looking=True))
                 # The script's threads change what is being read. The next look will do.
                 with suppress(Exception), collector_paused():
                     self._look(look)
