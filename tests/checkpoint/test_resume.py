@@ -91,6 +91,7 @@ def test_other_optimizers_resume_also_before_their_first_step(layout, tmp_path):
             partial(optim.SGD, momentum=0.9),
             optim.Adagrad,
             optim.NAdam,
+            optim.Adafactor,
             Factored,
         ):
             for steps in (0, 2):

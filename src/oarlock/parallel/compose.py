@@ -15,6 +15,7 @@ from oarlock.parallel.buffers import Statistics
 from oarlock.parallel.data import Replicated
 from oarlock.parallel.fsdp import Sharded
 from oarlock.parallel.model import ParallelModel
+from oarlock.parallel.optimizers import prepare_optimizers
 from oarlock.parallel.pipeline.engine import Pipeline
 from oarlock.parallel.pipeline.split import split
 from oarlock.parallel.recompute import recomputed
@@ -109,6 +110,8 @@ def parallelize(
     bf16, recomputes = config.precision == "bf16", config.activation_checkpointing
     setting = Setting(module, axes, streams, bf16, recomputes, divided, whole)
     parameters = {slot.name: cast(nn.Parameter, slot.value) for slot in own}
+    if divided:
+        prepare_optimizers(parameters.values())
     return ParallelModel(setting, engine, parameters, config.microbatches, statistics, audit)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from oarlock._torch_compat.modules import buffer_table, parameter_table
 
@@ -64,6 +64,13 @@ def local(tensor: Tensor) -> Tensor:
         return tensor
     with torch.no_grad():
         return tensor.to_local()
+
+
+def whole(tensor: DTensor) -> Tensor:
+    """Gathers all parts, on all the ranks that hold one."""
+    # FSDP's axes first: asked to gather over several at once, DTensor logs a warning.
+    placements = [*[Replicate()] * (len(tensor.placements) - 1), tensor.placements[-1]]
+    return tensor.redistribute(placements=placements).full_tensor()
 
 
 def like(model: Tensor, part: Tensor) -> Tensor:

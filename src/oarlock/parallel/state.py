@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.pipeline.wire import Wire
 from oarlock.parallel.skeleton import put_together, take_apart
+from oarlock.parallel.slots import whole
 from oarlock.parallel.streams import Streams
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
             continue
         stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
         if stage == axes.pipeline.index:
-            skeleton, tensors = take_apart(_whole(value) if isinstance(value, DTensor) else value)
+            skeleton, tensors = take_apart(whole(value) if isinstance(value, DTensor) else value)
             if collects and stage:
                 wire.send(0, skeleton, tensors)
         elif axes.world.index == 0:
@@ -88,12 +89,6 @@ def _aliases(entries: dict[str, Any]) -> dict[str, str]:
 
 def _entries(module: nn.Module) -> dict[str, Any]:
     return {uncompiled_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
-
-
-def _whole(tensor: DTensor) -> Tensor:
-    # FSDP's axes first: asked to gather over several at once, DTensor logs a warning.
-    placements = [*[Replicate()] * (len(tensor.placements) - 1), tensor.placements[-1]]
-    return tensor.redistribute(placements=placements).full_tensor()
 
 
 def _is_elsewhere(value: Any) -> bool:
