@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 from contextlib import suppress
+from functools import cache
 
 
 def is_loopback(host: str) -> bool:
@@ -54,7 +55,13 @@ def interface_of(address: str) -> str | None:
 
 def _resolved(host: str) -> list[tuple[socket.AddressFamily, str]]:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return _look_up(host)
     except (OSError, UnicodeError):
         return []
+
+
+# A launcher sends no heartbeat while it waits for a name server, so it asks only until it gets an answer.
+@cache
+def _look_up(host: str) -> list[tuple[socket.AddressFamily, str]]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return sorted((family, str(address[0])) for family, _, _, _, address in found)

@@ -28,6 +28,7 @@ class Loop:
         self._selector = selectors.PollSelector()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
+        self._prune_at = 64
 
     def watch(self, fd: int, callback: Callable[[], object]) -> None:
         """Calls back whenever the descriptor can be read."""
@@ -38,6 +39,10 @@ class Loop:
             self._selector.unregister(fd)
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
+        if len(self._timers) > self._prune_at:
+            # A cancelled timer stays until it is due, which may be years away.
+            self._timers = sorted(entry for entry in self._timers if entry[2].callback)
+            self._prune_at = 2 * len(self._timers) + 64
         timer = Timer(callback)
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
         return timer
@@ -112,6 +117,16 @@ class Channel(Generic[Incoming]):
             self.is_open = False
             self._loop.forget(self._connection.fileno())
             hang_up(self._connection)
+
+    def close_with_unread(self) -> list[Incoming]:
+        """What the other end has sent is returned, and what it sends from now on fails."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RD)
+            while data := self._connection.recv(1 << 16):
+                self._received += data
+        self.close()
+        *lines, self._received = self._received.split(b"\n")
+        return [self._decoder.decode(line) for line in lines]
 
     def _flush(self) -> None:
         try:

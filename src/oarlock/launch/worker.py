@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from msgspec import structs
 
@@ -79,10 +80,12 @@ class Worker:
 
     def ask(self, look: int) -> None:
         """Asks the watcher for a look. Where none can answer, that counts as the answer."""
-        if self._is_watched and self.process.is_running and not self._is_stopped():
+        if self._is_watched and self.process.is_running:
+            # A stopped rank answers when it is continued, and so gives back the waits that we drop now.
             self._channel.send(look)
-        else:
-            self.give_up(look)
+            if self._condition() != "stopped":
+                return
+        self.give_up(look)
 
     def ask_without_gil(self) -> None:
         if self._is_watched and self._channel.is_open:
@@ -90,16 +93,17 @@ class Worker:
             self.process.send_signal(STACK_SIGNAL)
 
     def give_up(self, look: int) -> None:
-        self.answered = look
         if self.process.is_running:
+            if (condition := self._condition()) is None:
+                return  # Its exit status is on the way, and may be the cause of the others' failure.
             stack = (
                 []
                 if self._dump_start is None
                 else dumped_stack(self._dumped(self._dump_start), crashed=False)
             )
             self._state.sighting = Sighting(stack, calls=self._state.sighting.calls)
-            self._state.condition = "stopped" if self._is_stopped() else "silent"
-        self._dump_start = None
+            self._state.condition = condition
+        self.answered, self._dump_start = look, None
 
     def interrupt(self, number: int, *, spare_if_ending: bool) -> None:
         """A script gets to end its own loader workers. A shell, though, would not pass the signal on."""
@@ -160,16 +164,20 @@ class Worker:
             )
         self._on_change(self)
 
-    def _is_stopped(self) -> bool:
+    def _condition(self) -> Literal["stopped", "silent"] | None:
+        """Of a rank that does not answer; None if it has ended."""
         import psutil
 
         try:
-            return psutil.Process(self.process.pid).status() in (
-                psutil.STATUS_STOPPED,
-                psutil.STATUS_TRACING_STOP,
-            )
+            process = psutil.Process(self.process.pid)
+            status = process.status()
+            if status == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
+                return None
+        except psutil.NoSuchProcess:
+            return None
         except psutil.Error:
-            return False
+            return "silent"
+        return "stopped" if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) else "silent"
 
     def _dumped(self, start: int) -> str:
         return os.pread(self._dump.fileno(), 1 << 20, start).decode(errors="replace")

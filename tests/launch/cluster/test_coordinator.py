@@ -115,6 +115,15 @@ def test_jobs_with_different_ids_share_an_endpoint(cluster):
     assert [launcher.latest(Start)[0].placement.world_size for launcher in cluster.launchers] == [2, 4, 2, 4]
 
 
+def test_a_job_can_be_run_again_at_the_endpoint_of_another(cluster, server):
+    rendezvous = meeting(2, run_id="lasting")
+    cluster.add(rendezvous, JOB)
+    for _ in range(2):
+        with simulation(server) as guests:
+            guests.add(replace(rendezvous, run_id="again", min_nodes=1, max_nodes=1), JOB)
+            guests.until(heard(Start))
+
+
 def test_a_port_that_a_stranger_holds_is_refused(cluster):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match="--master-port"):
         cluster.add(replace(meeting(2, node_rank=0), port=taken.getsockname()[1]), JOB)

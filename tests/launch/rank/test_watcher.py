@@ -70,10 +70,15 @@ def thresholds():
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="only Python 3.11 needs the pause")
 def test_the_pause_outlasts_neither_a_fork_nor_the_scripts_own_setting(thresholds):
     with collector_paused():
-        assert gc.get_threshold()[0] == 0
+        saved = gc.get_threshold()
+        assert saved[0] > 10**9
         if not (child := os.fork()):
             os._exit(gc.get_threshold() != thresholds)
     assert os.waitpid(child, 0)[1] == 0
+    assert gc.get_threshold() == thresholds
+    gc.set_threshold(*saved)
+    with collector_paused():
+        pass
     assert gc.get_threshold() == thresholds
     with collector_paused():
         gc.set_threshold(123)

@@ -54,14 +54,15 @@ class Coordinator:
         self._send, self._open_store = send, open_store
         self._roster = Roster(rendezvous, config)
         self._own_name = ""
-        self._team: dict[str, tuple[int, range]] = {}
-        """The nodes of the attempt under way, each with its node rank and its ranks."""
+        self._team: dict[str, Member] = {}
+        """The nodes of the attempt under way."""
         self._referee: Referee | None = None
-        self._has_started = False
+        self._has_started = self._is_shrinking = False
         self._restarts = 0
         self._last_call: float | None = None
         self._unready = 0
         self._timer = Timer()
+        self._ticked_at, self._thawed_at = time.monotonic(), -math.inf
         self._last_word: ToNode | None = None
         loop.after(rendezvous.keep_alive_interval, self._tick)
 
@@ -76,11 +77,15 @@ class Coordinator:
                 self._admit(Member(letter.sender, message))
             return
         member.missed_beats = 0
+        while member.rivals and not isinstance(message, Leave):
+            rival = member.rivals.pop()
+            self._send(rival.name, Refusal(self._roster.objection(rival.join) or ""))
         if isinstance(message, Update):
             if self._referee and member.name in self._team:
-                self._referee.hear(self._team[member.name][0], unpacked(message))
+                self._referee.hear(member.node_rank, unpacked(message))
         elif isinstance(message, Leave):
-            self._lose(member, "signal", message.why, message.is_orderly)
+            report = self._report_on(member, "signal", message.why)
+            self._lose(member, Over(report, is_orderly=message.is_orderly))
         elif isinstance(message, Ready):
             self._mark_ready(member)
             self._try_start()
@@ -90,6 +95,8 @@ class Coordinator:
             # After a job that ran, the newcomer is of the next one, and dials again when this store closes.
             if not self._has_started:
                 self._send(member.name, self._last_word)
+        elif self._has_started and (holder := self._roster.holder_of(member.join)):
+            holder.rivals.append(member)
         elif objection := self._roster.objection(member.join):
             if self._has_started:
                 self._send(member.name, Refusal(objection))
@@ -129,12 +136,15 @@ class Coordinator:
         limits = Limits(
             min(join.stall_after for join in joins), min(join.wait_limit or math.inf for join in joins)
         )
-        self._has_started = True
+        self._has_started, self._is_shrinking = True, False
         self._referee = Referee(
             self._loop, [(join.host, join.nproc) for join in joins], limits, self._announce
         )
+        for member in self._roster.members.values():
+            member.ranks = range(0)
         for node_rank, member in enumerate(team):
-            self._team[member.name] = node_rank, range(firsts[node_rank], firsts[node_rank + 1])
+            member.node_rank, member.ranks = node_rank, range(firsts[node_rank], firsts[node_rank + 1])
+            self._team[member.name] = member
             member.is_ready = False
             self._unready += 1
             master = address or member.join.endpoint
@@ -171,26 +181,25 @@ class Coordinator:
             over.sequel = f"restart {self._restarts} of {self._max_restarts}"
             self._end_attempt(over)
 
-    def _lose(self, member: Member, kind: Kind, why: str, is_orderly: bool = False) -> None:
+    def _lose(self, member: Member, over: Over) -> None:
         self._mark_ready(member)
         self._roster.remove(member)
         if self._last_word:
             return
-        node_rank, ranks = self._team.pop(member.name, (0, range(0)))
-        over = Over(
-            node_lost(kind if ranks else "timeout", node_rank, member.join.host, ranks, why),
-            is_orderly=is_orderly,
-        )
+        was_running = self._team.pop(member.name, None)
+        count = min(len(self._roster.members), self._rendezvous.max_nodes)
         if member.name == self._own_name:
             self._finish(over)
-        elif not ranks:
-            self._try_start()
-        elif len(self._roster.members) >= self._rendezvous.min_nodes:
-            count = min(len(self._roster.members), self._rendezvous.max_nodes)
+        elif count < self._rendezvous.min_nodes and (was_running or self._is_shrinking):
+            self._is_shrinking = False
+            self._fail(over)
+        elif was_running:
+            self._is_shrinking = True
             over.sequel = f"restart with {count} node{'s' * (count > 1)}"
             self._end_attempt(over)
-        else:
-            self._fail(over)
+        for rival in member.rivals:
+            self._admit(rival)
+        self._try_start()
 
     def _end_attempt(self, over: Over) -> None:
         for name in self._team:
@@ -215,17 +224,26 @@ class Coordinator:
     def _tick(self) -> None:
         """Counts beats rather than seconds, so that a pause of this launcher's own is blamed on nobody."""
         self._loop.after(self._rendezvous.keep_alive_interval, self._tick)
+        before, self._ticked_at = self._ticked_at, time.monotonic()
+        if self._ticked_at - before > self._rendezvous.silence_limit:
+            self._thawed_at = self._ticked_at
         waiting = Beat(self.waiting_for())
         for member in list(self._roster.members.values()):
             member.missed_beats += 1
             if member.missed_beats > self._rendezvous.keep_alive_max_attempt:
-                why = silence(self._rendezvous)
-                # If it was only frozen, it finds this when it wakes.
-                farewell = f"this node, {member.join.host}, was dropped from the job, for it {why}"
-                self._send(member.name, Over(Report("timeout", list(self._ranks_of(member)), farewell)))
-                self._lose(member, "timeout", why)
+                self._drop(member)
             else:
                 self._send(member.name, Beat() if member.name in self._team else waiting)
+
+    def _drop(self, member: Member) -> None:
+        why, limit = silence(self._rendezvous), self._rendezvous.silence_limit
+        # If it was only frozen, it finds this when it wakes.
+        farewell = f"this node, {member.join.host}, was dropped from the job, for it {why}"
+        self._send(member.name, Over(Report("timeout", list(member.ranks), farewell)))
+        blamed, own = member, self._roster.members.get(self._own_name)
+        if own and self._ticked_at - self._thawed_at < 2 * limit:
+            blamed, why = own, f"was frozen for over {limit:g} s, and node {member.node_rank} gave up on it"
+        self._lose(member, Over(self._report_on(blamed, "timeout", why)))
 
     def waiting_for(self) -> str:
         if self._referee:
@@ -240,8 +258,10 @@ class Coordinator:
             return f"more nodes, for up to {self._rendezvous.last_call_timeout:g} s (last_call_timeout)"
         return self._roster.absent()
 
-    def _ranks_of(self, member: Member) -> range:
-        return self._team.get(member.name, (0, range(0)))[1]
+    @staticmethod
+    def _report_on(member: Member, kind: Kind, why: str) -> Report:
+        kind = kind if member.ranks else "timeout"
+        return node_lost(kind, member.node_rank, member.join.host, member.ranks, why)
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
         self._timer.cancel()

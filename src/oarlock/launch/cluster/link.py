@@ -134,16 +134,22 @@ class _Relay:
         self._tell(Connected(is_coordinator, is_own_store))
         mailbox = f"oarlock/{job}/{COORDINATOR if is_coordinator else self.name}"
         threading.Thread(target=self._receive, args=(inbox, mailbox), daemon=True).start()
+        if not self._forward(store, job):
+            will = Letter(self.name, Leave("was killed"))
+            store.queue_push(f"oarlock/{job}/{COORDINATOR}", msgspec.json.encode(will))
+        if is_coordinator and not is_own_store:
+            store.delete_key(f"oarlock/{job}/candidates")  # The store may see this job again.
+        store.check([_SERVED_FOR])  # Its answer shows that all before it has arrived.
+
+    def _forward(self, store: "Store", job: str) -> bool:
+        """Posts the launcher's letters. Returns whether it said goodbye."""
         with suppress(ConnectionError, msgspec.DecodeError):
             for line in self.launcher.makefile("rb"):
                 recipient, text = msgspec.json.decode(line, type=tuple[str, str])
                 if not recipient:
-                    store.check([_SERVED_FOR])  # Its answer shows that all before it has arrived.
-                    return
+                    return True
                 store.queue_push(f"oarlock/{job}/{recipient}", text)
-        will = Letter(self.name, Leave("was killed"))
-        store.queue_push(f"oarlock/{job}/{COORDINATOR}", msgspec.json.encode(will))
-        store.check([_SERVED_FOR])
+        return False
 
     def _connect(self) -> "Store":
         from torch.distributed import TCPStore
@@ -174,9 +180,10 @@ class _Relay:
         host, _, its_job = (store.get(_SERVED_FOR).decode() if store.check([_SERVED_FOR]) else "").partition(
             " "
         )
-        if its_job == job:
-            return host == self.name, True
-        return not self.rendezvous.node_rank and store.add(f"oarlock/{job}/candidates", 1) == 1, False
+        is_own_store = its_job == job
+        may_stand = host == self.name if is_own_store else not self.rendezvous.node_rank
+        # The host asks too: if it was slow to name itself, another node has taken the store for a stranger's.
+        return may_stand and store.add(f"oarlock/{job}/candidates", 1) == 1, is_own_store
 
     def _receive(self, inbox: "Store", mailbox: str) -> NoReturn:
         from torch.distributed import DistStoreError

@@ -1,6 +1,6 @@
 """The nodes that have joined a job, and which of them can make an attempt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oarlock.config import ParallelConfig
 from oarlock.diagnosis.wording import listed, numbered
@@ -13,8 +13,13 @@ from oarlock.launch.cluster.settings import Rendezvous
 class Member:
     name: str
     join: Join
+    node_rank: int = 0
+    ranks: range = range(0)
+    """With `node_rank`, its place in the latest attempt. A spare has no ranks."""
     is_ready: bool = True
     missed_beats: int = 0
+    rivals: list["Member"] = field(default_factory=list)
+    """Nodes that have claimed its node rank since it was last heard. They may be its replacement."""
 
 
 class Roster:
@@ -36,12 +41,16 @@ class Roster:
                     f"{_named(node)} has {node.agreed.get(key, 'the default')}" for node in (first, join)
                 )
                 return f"the nodes disagree on {key}: {', and '.join(values)}; give them all the same"
-        if join.node_rank is not None and (holder := self._by_node_rank.get(join.node_rank)):
+        if holder := self.holder_of(join):
             return (
                 f"two launchers claim --node-rank {join.node_rank}, on {holder.join.host} and {join.host}; "
                 f"give each its own, from 0 to {self._rendezvous.max_nodes - 1}"
             )
         return None
+
+    def holder_of(self, join: Join) -> Member | None:
+        """The member that has the node rank which this node claims."""
+        return None if join.node_rank is None else self._by_node_rank.get(join.node_rank)
 
     def add(self, member: Member) -> None:
         self.members[member.name] = member

@@ -20,7 +20,8 @@ class Rendezvous:
     join_timeout: float = 600.0
     last_call_timeout: float = 30.0
     """How long a job that has its fewest nodes first waits for more."""
-    close_timeout: float = 5.0
+    close_timeout: float = 10.0
+    """Longer than `silence_limit`, or a node that is paused at the end would miss the news of success."""
     keep_alive_interval: float = 1.0
     keep_alive_max_attempt: float = 8
 

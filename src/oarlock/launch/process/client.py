@@ -165,9 +165,15 @@ class Process:
         )
 
     def close(self) -> None:
-        """Kills what is left of it. If it has not started yet, the server sees to that."""
+        """Kills what is left of it. If it has not started yet, it never will."""
+        unread = dict(self._status.close_with_unread())
+        if "started" in unread:
+            self.pid = int(unread["started"])
+        if "exited" in unread:
+            self.exit_code = int(unread["exited"])
         self.signal_group(signal.SIGKILL)
-        self._status.close()
+        if self.is_running:
+            self.exit_code = -signal.SIGKILL
 
     def _on_status(self, status: tuple[str, int | str]) -> None:
         event, value = status

@@ -117,11 +117,14 @@ class _Server:
         if pid := self._fork(status):
             self._children[pid] = status
             self._selector.register(status, selectors.EVENT_READ, pid)
-            _tell(status, "started", pid)
-        else:
+        elif pid is None:
             status.close()
-            if pid == 0:
-                return fds
+        else:
+            # Said by the child itself, so that it runs only if the asker can learn of it, and end it.
+            if not _tell(status, "started", os.getpid()):
+                os._exit(1)
+            status.close()
+            return fds
         for fd in fds:
             os.close(fd)
         return []
@@ -196,9 +199,13 @@ def _names(text: str) -> list[str]:
     return [name for name in text.split(",") if name]
 
 
-def _tell(status: socket.socket, event: str, value: int | str) -> None:
-    with suppress(OSError):
+def _tell(status: socket.socket, event: str, value: int | str) -> bool:
+    """Returns False if the asker has hung up."""
+    try:
         status.sendall(json.dumps([event, value]).encode() + b"\n")
+    except OSError:
+        return False
+    return True
 
 
 def _signal_group(pid: int, number: int) -> None:

@@ -11,16 +11,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_usual_threshold = 0
+_NEVER = 2**31 - 1
+_usual_threshold = gc.get_threshold()[0]
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """By its threshold, since the script's threads may call `gc.disable` meanwhile. For one thread only."""
     global _usual_threshold
-    if sys.version_info < (3, 12):
-        _usual_threshold = gc.get_threshold()[0]
-        gc.set_threshold(0)
+    # The script may have read our threshold during an earlier pause, and put it back since.
+    if sys.version_info < (3, 12) and (threshold := gc.get_threshold()[0]) != _NEVER:
+        _usual_threshold = threshold
+        gc.set_threshold(_NEVER)
     try:
         yield
     finally:
@@ -28,10 +30,8 @@ def collector_paused() -> Iterator[None]:
 
 
 def _resume() -> None:
-    global _usual_threshold
-    if _usual_threshold and not gc.get_threshold()[0]:
+    if gc.get_threshold()[0] == _NEVER:
         gc.set_threshold(_usual_threshold)
-    _usual_threshold = 0
 
 
 os.register_at_fork(after_in_child=_resume)

@@ -84,6 +84,7 @@ class Watcher:
                     return
                 if look:
                     self._send(News(is_looking=True))
+                    self._told = "nothing yet"  # If this look fails, the next tick makes up for it.
                 # The script's threads change what is being read. The next look will do.
                 with suppress(Exception), collector_paused():
                     self._look(look)

@@ -1,0 +1,60 @@
+"""Any process of a job may be stopped or starved for a while, and the outcome must stay the same."""
+
+import os
+import signal
+import socket
+from contextlib import closing
+
+from oarlock.launch.loop import Loop
+from oarlock.launch.process.child import Request
+from oarlock.launch.process.client import Process
+
+START = """
+        from subprocess import Popen
+        dist.init_process_group()
+        dist.barrier()
+"""
+
+
+def test_a_wait_counts_again_once_its_stopped_rank_is_continued(job):
+    source = """
+        if rank == 0:
+            Popen("sleep 1.2; kill -STOP $PPID; sleep 2; kill -CONT $PPID", shell=True)
+            dist.barrier()
+        time.sleep(600)
+    """
+    job(START + source, wait=2, total=15).failed("timeout", [1], "kept other ranks waiting")
+
+
+def test_the_victim_is_not_blamed_while_the_culprits_exit_status_is_late(job):
+    source = """
+        if rank == 1:
+            os.kill(os.getppid(), signal.SIGSTOP)
+            Popen(f"sleep 2.5; kill -CONT {os.getppid()}", shell=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier()
+    """
+    job(START + source).failed("signal", [1], "SIGKILL")
+
+
+def test_a_process_that_was_called_off_before_its_fork_never_runs(server):
+    ours, theirs = socket.socketpair()
+    request = Request(server.env, "/", program=["echo", "ran"])
+    with closing(ours):
+        os.kill(server._process.pid, signal.SIGSTOP)
+        try:
+            with theirs:
+                Process(server, Loop(), request, [theirs.fileno()] * 3).close()
+        finally:
+            os.kill(server._process.pid, signal.SIGCONT)
+        ours.settimeout(60)
+        assert ours.recv(16) == b""
+
+
+def test_cancelled_timers_do_not_pile_up():
+    loop, rung = Loop(), []
+    loop.after(0, lambda: rung.append(True))
+    for _ in range(1000):
+        loop.after(1e9, print).cancel()
+    assert len(loop._timers) < 100
+    assert loop.run_until(lambda: rung, 60)
