@@ -55,6 +55,17 @@ class Axis:
         if staged is not tensor and self.index != source:
             tensor.copy_(staged)
 
+    def hand_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives all members the last one's small tensor. Unlike a broadcast, it need not wait for them."""
+        last = self.size - 1
+        if self.index == last:
+            works = [self.group.send([tensor], member, 0) for member in reversed(range(last))]
+        else:
+            works = [self.group.recv([tensor], last, 0)]
+        for work in works:
+            work.wait()
+        return tensor
+
     def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
         if self.size == 1 or not values:
             return list(values)
@@ -77,3 +88,14 @@ class Axes:
         self.replica_size = self.pipeline.size * self.tensor.size
         # Of the ranks that share a replica's rows, this is the one whose losses and sums count.
         self.reports = self.pipeline.index == self.pipeline.size - 1 and self.tensor.index == 0
+
+    def add_up_reports(self, total: torch.Tensor) -> torch.Tensor:
+        """Sums a scalar that is zero on the ranks that do not report, and gives the sum to all.
+
+        The last stage is the first to finish, and can update its weights while the others work on.
+        """
+        if self.pipeline.index == self.pipeline.size - 1:
+            for axis in (self.data, self.tensor):
+                if axis.size > 1:
+                    dist.all_reduce(total, group=axis.group)
+        return self.pipeline.hand_out(total)

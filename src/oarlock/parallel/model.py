@@ -9,7 +9,6 @@ from itertools import count
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from oarlock.batches import Batches, every_sample
@@ -84,9 +83,7 @@ class ParallelModel:
         if self._axes.reports:
             for loss, microbatch in zip(losses, microbatches, strict=True):
                 total.add_(loss, alpha=microbatch.weight / deal.total_weight)
-        if self._axes.world.size > 1:
-            dist.all_reduce(total)
-        return total
+        return self._axes.add_up_reports(total)
 
     def evaluate(self, fn: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:
         """The sum of `fn(module, microbatch)` over the data set, on every rank.

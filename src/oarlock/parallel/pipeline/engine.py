@@ -99,7 +99,8 @@ class Pipeline:
         with self._loans.lent(route.borrowers):
             results = self._executor.run(route, task, microbatches, train=train)
             doubtful = results is None or (not trust and _has_nan(results))
-            failed = self._axis.any([doubtful])[0]
+            # The last stage has the results, and has heard of every microbatch that strayed.
+            failed = bool(self._axis.hand_out(torch.tensor(int(doubtful), device=self._axis.host)))
             if train and not failed:
                 self._loans.repay(route.borrowers)
         for parameter, gradient in zip(parameters, earlier, strict=True):
