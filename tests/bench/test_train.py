@@ -11,7 +11,8 @@ from oarlock.cli.main import main
 from oarlock.parallel.tensor.plan import resolve_plan
 
 
-def test_every_backend_trains_the_same_model(tmp_path, capsys):
+def test_every_backend_trains_the_same_model(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OARLOCK_PRELOAD", "oarlock.bench.train.ranks")  # once, not in each of 19 jobs
     plot = tmp_path / "plot.png"
     options = [
         "--models",

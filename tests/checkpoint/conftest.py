@@ -7,3 +7,9 @@ import oarlock
 def alone():
     with oarlock.init() as world:
         yield world
+
+
+@pytest.fixture(autouse=True)
+def preloaded(monkeypatch):
+    """So that no rank has to import FSDP and distributed checkpoint by itself."""
+    monkeypatch.setenv("OARLOCK_PRELOAD", "oarlock.checkpoint")

@@ -23,6 +23,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(tmp_pat
     (tmp_path / "log").touch()
 
     launch = [sys.executable, "-m", "oarlock", "run", "-n", "2", "--fsdp", "--max-restarts", "99"]
+    launch += ["--preload", "oarlock.checkpoint"]
     command = ["sh", "-c", 'LAUNCHER=$$ exec "$@"', "-", *launch, HERE / "killed_training.py", tmp_path]
     environment = os.environ | {
         "PYTHONPATH": str(HERE.parent),
