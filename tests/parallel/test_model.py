@@ -1,6 +1,5 @@
 """What holds across layouts. Each test runs under all four axes, with two ranks."""
 
-import copy
 import math
 import random
 import warnings
@@ -8,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from support.odd_models import PLAIN, PLAN, Block, Net, in_turn, points, squared_error
+from support.odd_models import PLAIN, PLAN, Block, Net, in_turn, points, squared_error, with_reference
 from support.parity import global_batches, layout, parallelized, share
 from torch import nn
 
@@ -40,12 +39,6 @@ def everyones(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def with_reference(net):
-    torch.manual_seed(0)
-    module = net()
-    return copy.deepcopy(module), oarlock.parallelize(module, tensor_plan=PLAN)
 
 
 @on_every_axis()

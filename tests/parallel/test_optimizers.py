@@ -1,10 +1,8 @@
 """Every optimizer of PyTorch's gives what it gives in one process, or is refused."""
 
-import copy
-
 import pytest
 import torch
-from support.odd_models import PLAN, Net, points, squared_error
+from support.odd_models import Net, points, squared_error, with_reference
 from support.parity import layout
 
 import oarlock
@@ -20,9 +18,7 @@ STOCK = [
 
 def step_with_every_optimizer(world):
     for kind in STOCK:
-        torch.manual_seed(0)
-        module = Net()
-        reference, model = copy.deepcopy(module), oarlock.parallelize(module, tensor_plan=PLAN)
+        reference, model = with_reference(Net)
         for each in (model, reference):
             parameters = [p for p in each.parameters() if p.ndim == 2 or kind is not torch.optim.Muon]
             optimizer = kind(parameters)

@@ -1,10 +1,14 @@
 """Small models that each do something which a layout could get wrong."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from support.parity import Case
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import oarlock
 
 WIDTH = 6
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -248,3 +252,9 @@ ODD = [
     case("shared_dict", through_a_dict, Sharing),
     case("weight_penalty", loss_fn=penalized),
 ]
+
+
+def with_reference(net):
+    torch.manual_seed(0)
+    module = net()
+    return copy.deepcopy(module), oarlock.parallelize(module, tensor_plan=PLAN)

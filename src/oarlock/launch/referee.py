@@ -78,7 +78,7 @@ class Referee:
             self._conclude(self._blame().recorded_mismatch())
             return
         now = time.monotonic()
-        if any(state.failed for state in self.states.values()):
+        if self._has_failure():
             due = now
         else:
             graph = WaitGraph(self.states)
@@ -97,14 +97,13 @@ class Referee:
     def _ask(self) -> None:
         self._look += 1
         self._unanswered = set(range(self._node_count))
-        has_failed = any(state.failed for state in self.states.values())
         is_overdue = time.monotonic() >= self._next_limit(WaitGraph(self.states))
-        self._announce(Look(self._look, has_failed or is_overdue))
+        self._announce(Look(self._look, self._has_failure() or is_overdue))
 
     def _rule(self) -> None:
         self._next_look = time.monotonic() + BETWEEN_LOOKS
         blame = self._blame()
-        if any(state.failed for state in self.states.values()):
+        if self._has_failure():
             if self._has_settled():
                 self._conclude(blame.failure())
             else:
@@ -113,6 +112,9 @@ class Referee:
             self._conclude(report)
         else:
             self._plan()
+
+    def _has_failure(self) -> bool:
+        return any(state.failed for state in self.states.values())
 
     def _has_settled(self) -> bool:
         """Whether waiting longer is unlikely to change who is blamed."""

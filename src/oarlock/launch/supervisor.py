@@ -66,9 +66,9 @@ class Supervisor:
 
     def answer(self, look: Look) -> None:
         """Looks at every rank for the referee."""
-        self._wants_stacks |= look.is_for_report
         self._look_then(
-            lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look.number))
+            lambda: self._is_stopping or self._tell(Update(list(self.states.values()), look.number)),
+            wants_stacks=look.is_for_report,
         )
 
     def wind_down(self, interrupts: Interrupts, report: Report | None, grace: float) -> None:
@@ -115,13 +115,13 @@ class Supervisor:
             self._sink.notice(f"{headline}giving {numbered('rank', slow)} up to {grace:g} s to end")
 
     def _look_for_status(self, reply: Callable[[States], object]) -> None:
-        self._wants_stacks = True
-        self._look_then(lambda: reply(self.states))
+        self._look_then(lambda: reply(self.states), wants_stacks=True)
 
-    def _look_then(self, callback: Callable[[], object]) -> None:
+    def _look_then(self, callback: Callable[[], object], *, wants_stacks: bool) -> None:
         """Whoever still waits for an earlier look is served by this one."""
         self._look += 1
         self._lookers.append(callback)
+        self._wants_stacks |= wants_stacks
         for worker in self.workers:
             worker.ask(self._look)
         self._loop.after(0, self._finish_look)

@@ -222,7 +222,7 @@ class Coordinator:
         member.is_ready = True
 
     def _tick(self) -> None:
-        """Counts beats rather than seconds, so that a pause of this launcher's own is blamed on nobody."""
+        """Counts beats rather than seconds, so that a pause of this launcher's own drops no node."""
         self._loop.after(self._rendezvous.keep_alive_interval, self._tick)
         before, self._ticked_at = self._ticked_at, time.monotonic()
         if self._ticked_at - before > self._rendezvous.silence_limit:
