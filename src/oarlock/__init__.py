@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from oarlock.errors import CheckpointError, CollectiveError, ConfigError, JobFailed, OarlockError
 
 if TYPE_CHECKING:
-    from oarlock.backend import use_shared_memory
-    from oarlock.batches import Batches
     from oarlock.checkpoint import load, save
     from oarlock.config import ParallelConfig
+    from oarlock.data import Batches
     from oarlock.launch.spawn import spawn
-    from oarlock.parallel import ParallelModel, parallelize
+    from oarlock.parallel.compose import parallelize
+    from oarlock.parallel.model import ParallelModel
+    from oarlock.transport import use_shared_memory
     from oarlock.world import World, init
 
 __version__ = "0.1.0"
@@ -36,16 +37,16 @@ __all__ = [
 
 # Imported on first use, so that `import oarlock` loads no torch.
 _HOMES = {
-    "Batches": "batches",
+    "Batches": "data",
     "ParallelConfig": "config",
-    "ParallelModel": "parallel",
+    "ParallelModel": "parallel.model",
     "World": "world",
     "init": "world",
     "load": "checkpoint",
-    "parallelize": "parallel",
+    "parallelize": "parallel.compose",
     "save": "checkpoint",
     "spawn": "launch.spawn",
-    "use_shared_memory": "backend",
+    "use_shared_memory": "transport",
 }
 
 if not TYPE_CHECKING:

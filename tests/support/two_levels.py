@@ -20,7 +20,7 @@ def in_rank(path, sizes, rounds):
     import torch
     import torch.distributed as dist
 
-    from oarlock.backend import transport_of
+    from oarlock.transport import transport_of
 
     dist.init_process_group("gloo")
     os.environ["OARLOCK_COLLECTIVES"] = "gloo"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import oarlock
-from oarlock.config.cores import physical_cores, usable_cores
+from oarlock.system.cpu import physical_cores, usable_cores
 
 CORES = min(usable_cores(), physical_cores())
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from oarlock.bench import collective_timing
 from oarlock.bench.collective_timing import COLLECTIVES, Timing
-from oarlock.config.cores import usable_cores
 from oarlock.errors import ConfigError
+from oarlock.system.cpu import usable_cores
 
 PEERS = {"oarlock": "Oarlock", "gloo": "Gloo", "openmpi": "Open MPI", "copy": "one copy"}
 UNITS = {"MiB": 1 << 20, "KiB": 1 << 10, "B": 1}

@@ -13,8 +13,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
 
 from oarlock.config import ParallelConfig
-from oarlock.diagnosis.activity import Wait
-from oarlock.diagnosis.state import Ending, Frame, RankState, Sighting
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.launch.cluster.link import Event, Mail
 from oarlock.launch.cluster.membership import Membership
@@ -25,6 +23,8 @@ from oarlock.launch.loop import Loop
 from oarlock.launch.messages import Look, Update
 from oarlock.launch.process.client import ForkServer
 from oarlock.launch.store import LOOPBACK
+from oarlock.monitor.activity import Wait
+from oarlock.monitor.state import Ending, Frame, RankState, Sighting
 
 RANKS_A_NODE = 8
 _TIME_LIMIT = 300

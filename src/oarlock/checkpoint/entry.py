@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from oarlock.batches import Batches, position_in
 from oarlock.checkpoint import values
 from oarlock.checkpoint.manifest import StoredObject
 from oarlock.checkpoint.tensors import Incoming, Outgoing
 from oarlock.checkpoint.values import Json
+from oarlock.data import Batches, position_in
 
 
 @dataclass

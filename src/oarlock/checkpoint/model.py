@@ -13,7 +13,7 @@ from oarlock.checkpoint.entry import Plan, Saved
 from oarlock.checkpoint.tensors import Incoming, Outgoing
 from oarlock.checkpoint.values import Json
 from oarlock.errors import CheckpointError
-from oarlock.parallel import ParallelModel
+from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.state import state_of
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from oarlock.batches import Batches
 from oarlock.checkpoint.entry import Entry, StatefulEntry
 from oarlock.checkpoint.model import ModelEntry
 from oarlock.checkpoint.optimizer import OptimizerEntry
+from oarlock.data import Batches
 from oarlock.errors import CheckpointError
-from oarlock.parallel import ParallelModel
+from oarlock.parallel.model import ParallelModel
 
 
 def entries_of(objects: Sequence[Any]) -> tuple[list[Entry], list[ModelEntry]]:

@@ -10,10 +10,11 @@ from typing import BinaryIO
 
 from oarlock.cli import config_flags
 from oarlock.cli.usage import Parser
-from oarlock.config import Layout, Runtime, resolve, schedule
+from oarlock.config import Layout, Runtime, resolve
 from oarlock.config.layout import Axis
 from oarlock.config.runtime import runtime_of
 from oarlock.config.schema import MAX_RANKS
+from oarlock.parallel.pipeline import schedule
 
 _MOST_ROWS = 16
 _PLAIN_FIELDS = (

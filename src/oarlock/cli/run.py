@@ -15,7 +15,6 @@ from pathlib import Path
 from oarlock.cli import config_flags, run_flags
 from oarlock.cli.run_nodes import OneHost, find_nodes
 from oarlock.config import ParallelConfig
-from oarlock.config.cores import usable_cores
 from oarlock.errors import ConfigError
 from oarlock.launch.job import Job, Limits, visible_device, with_thread_default
 from oarlock.launch.launcher import Launcher
@@ -23,6 +22,7 @@ from oarlock.launch.output.logs import LogOptions
 from oarlock.launch.output.sink import Stream
 from oarlock.launch.rank.script import Script
 from oarlock.launch.store import listen_or_refuse
+from oarlock.system.cpu import usable_cores
 
 _COUNT_DEVICES = {
     "auto": "torch.accelerator.device_count()",

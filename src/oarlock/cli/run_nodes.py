@@ -10,11 +10,11 @@ from oarlock.cli.run_flags import grace, seconds
 from oarlock.config import ParallelConfig, slurm
 from oarlock.config.address import join_endpoint, parse_endpoint, parse_host
 from oarlock.config.environment import read_number
-from oarlock.config.network import is_loopback
 from oarlock.config.schema import Collective
 from oarlock.errors import ConfigError
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.store import LOOPBACK
+from oarlock.system.network import is_loopback
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
 _CONF_READERS = {

@@ -3,9 +3,9 @@
 from datetime import timedelta
 
 from oarlock.cli.usage import Parser
-from oarlock.diagnosis.wording import Narrator, layout, numbered
 from oarlock.errors import OarlockError
 from oarlock.launch.status import JobStatus, running_jobs
+from oarlock.monitor.wording import Narrator, layout, numbered
 
 
 def main(argv: list[str]) -> int:

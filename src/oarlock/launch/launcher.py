@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from oarlock.config import ParallelConfig
-from oarlock.diagnosis.blame import Report
-from oarlock.diagnosis.wording import signal_name
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.fresh import sets_import_time_variables
 from oarlock.launch.interrupts import Interrupts
@@ -24,6 +22,8 @@ from oarlock.launch.output.console import Console
 from oarlock.launch.output.logs import LogOptions, elastic_error
 from oarlock.launch.process.client import PRELOAD, ForkServer
 from oarlock.launch.rank.script import Script
+from oarlock.monitor.blame import Report
+from oarlock.monitor.wording import signal_name
 
 
 class Launcher:

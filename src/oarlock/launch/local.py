@@ -4,8 +4,6 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from oarlock.diagnosis.blame import Report
-from oarlock.diagnosis.state import States
 from oarlock.launch.interrupts import Interrupts
 from oarlock.launch.job import Job, Placement
 from oarlock.launch.loop import Loop
@@ -15,6 +13,8 @@ from oarlock.launch.process.client import ForkServer
 from oarlock.launch.referee import Referee
 from oarlock.launch.store import LOOPBACK, listen, loopback_only, serving_store
 from oarlock.launch.supervisor import Supervisor
+from oarlock.monitor.blame import Report
+from oarlock.monitor.state import States
 
 
 @dataclass(frozen=True)

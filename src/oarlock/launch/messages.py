@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from oarlock.diagnosis.blame import Report
-from oarlock.diagnosis.state import RankState
+from oarlock.monitor.blame import Report
+from oarlock.monitor.state import RankState
 
 
 class Message(Struct, tag=True, omit_defaults=True):

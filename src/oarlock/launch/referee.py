@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from oarlock.diagnosis.blame import Blame, Report, originators
-from oarlock.diagnosis.sight import identity
-from oarlock.diagnosis.state import RankState
-from oarlock.diagnosis.waits import WaitGraph, first_mismatch
 from oarlock.launch.job import Limits
 from oarlock.launch.loop import Loop, Timer
 from oarlock.launch.messages import Look, Notice, Ruling, Update, Verdict
+from oarlock.monitor.blame import Blame, Report, originators
+from oarlock.monitor.sight import identity
+from oarlock.monitor.state import RankState
+from oarlock.monitor.waits import WaitGraph, first_mismatch
 
 # How long the first failure waits for others: for ranks about to fail alike, and for the cause of a victim's.
 WAIT_FOR_COMPANY = 0.25

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from oarlock.diagnosis.stacks import encodable
-from oarlock.diagnosis.state import States
 from oarlock.launch.job import Job, Placement
 from oarlock.launch.loop import Loop, encode
+from oarlock.monitor.stacks import encodable
+from oarlock.monitor.state import States
 
 
 class JobStatus(msgspec.Struct):

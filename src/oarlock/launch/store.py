@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from oarlock.config.resolver import without_dns
 from oarlock.errors import ConfigError
 from oarlock.launch.loop import Loop
 from oarlock.launch.process.child import Request
 from oarlock.launch.process.client import ForkServer, Process
 from oarlock.launch.process.server import JOB_SIGNALS
+from oarlock.system.dns import without_dns
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore

@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from oarlock.diagnosis.blame import Report
-from oarlock.diagnosis.state import States
-from oarlock.diagnosis.wording import numbered
 from oarlock.launch.interrupts import Interrupts
 from oarlock.launch.job import Job, Placement
 from oarlock.launch.loop import Loop
@@ -16,6 +13,9 @@ from oarlock.launch.output.sink import Sink
 from oarlock.launch.process.client import ForkServer
 from oarlock.launch.status import StatusServer
 from oarlock.launch.worker import Worker
+from oarlock.monitor.blame import Report
+from oarlock.monitor.state import States
+from oarlock.monitor.wording import numbered
 
 ANSWER_TIME = 0.3
 DUMP_TIME = 0.1

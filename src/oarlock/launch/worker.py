@@ -14,8 +14,6 @@ from typing import Literal
 
 from msgspec import structs
 
-from oarlock.diagnosis.stacks import dumped_stack
-from oarlock.diagnosis.state import RankState, Sighting
 from oarlock.launch.job import Job, Placement, rank_environment
 from oarlock.launch.loop import Channel, Loop
 from oarlock.launch.output.sink import STREAMS, Sink, Stream
@@ -23,6 +21,8 @@ from oarlock.launch.process.child import Request
 from oarlock.launch.process.client import ForkServer, Process, anonymous_file
 from oarlock.launch.rank.main import run_rank
 from oarlock.launch.rank.watcher import STACK_SIGNAL, News
+from oarlock.monitor.stacks import dumped_stack
+from oarlock.monitor.state import RankState, Sighting
 
 _TAIL_BYTES = 16_384
 _TAIL_LINES = 10

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock._torch_compat.modules import after_backward
-from oarlock.backend import transport_of
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axis
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.slots import local
 from oarlock.parallel.task import Task, checked_loss, differentiable
+from oarlock.transport import transport_of
 
 _BUCKET_BYTES = 25 << 20
 # In shared memory, a call costs less than copying a tensor of this size into a bucket.

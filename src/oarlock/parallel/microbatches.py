@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from oarlock.batches.nested import count_rows, map_tensors, take_rows
+from oarlock.data.nested import count_rows, map_tensors, take_rows
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.streams import Streams

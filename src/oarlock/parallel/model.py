@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from oarlock.batches import Batches, every_sample
-from oarlock.batches.nested import count_rows, map_tensors
+from oarlock.data import Batches, every_sample
+from oarlock.data.nested import count_rows, map_tensors
 from oarlock.parallel import norm
 from oarlock.parallel.buffers import Statistics
 from oarlock.parallel.microbatches import Deal, Microbatch, compare, cut

@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 
 from oarlock.config import Runtime
-from oarlock.config.cores import physical_cores, usable_cores
 from oarlock.config.devices import (
     BACKEND_OF_DEVICE,
     choose_backend,
@@ -15,6 +14,7 @@ from oarlock.config.devices import (
     threads_per_rank,
 )
 from oarlock.errors import ConfigError
+from oarlock.system.cpu import physical_cores, usable_cores
 
 DeviceLike = torch.device | str | int | None
 

@@ -7,8 +7,9 @@ from socket import gethostname
 
 import torch.distributed as dist
 
-from oarlock.config import Runtime, network, slurm
+from oarlock.config import Runtime, slurm
 from oarlock.config.meeting import TcpMeeting
+from oarlock.system import network
 
 
 @contextmanager

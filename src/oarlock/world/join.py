@@ -7,11 +7,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from oarlock.backend import use_shared_memory
 from oarlock.config import ConfigSource, ParallelConfig, Runtime, load_config, resolve
 from oarlock.config.devices import DEVICE_OF_BACKEND
 from oarlock.config.tables import show
 from oarlock.errors import ConfigError
+from oarlock.transport import use_shared_memory
 from oarlock.world.bridge import hand_to_launcher
 from oarlock.world.devices import DeviceLike, choose_device, occupy
 from oarlock.world.interface import reachable_interface

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from oarlock.config import ParallelConfig, Runtime, slurm
 from oarlock.config.address import join_endpoint
 from oarlock.config.meeting import FileMeeting, Meeting
-from oarlock.config.resolver import without_dns
 from oarlock.config.tables import show
-from oarlock.diagnosis.activity import Wait, add_source
-from oarlock.diagnosis.waits import JOINING
 from oarlock.errors import CollectiveError, ConfigError
+from oarlock.monitor.activity import Wait, add_source
+from oarlock.monitor.waits import JOINING
+from oarlock.system.dns import without_dns
 
 # Kept until exit. Were rank 0 to stop serving at close(), a faster rank's next init() could meet the
 # old server, and a slower rank could lose it in the middle of this one.

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from oarlock._torch_compat.c10d import abort_process_groups
-from oarlock.backend import transport_of
 from oarlock.config import ParallelConfig, RankLayout, Runtime
 from oarlock.errors import ConfigError
+from oarlock.transport import transport_of
 from oarlock.world import memory
 from oarlock.world.mesh import Meshes
 

@@ -119,9 +119,9 @@ def test_a_variable_that_the_source_does_not_show_still_takes_effect(job):
         exec("import os; os.environ['ATEN_CPU_CAPABILITY'] = 'default'")
         import sys
         was_loaded = "torch" in sys.modules
-        import torch.distributed as dist, oarlock.backend
+        import torch.distributed as dist, oarlock.transport
         dist.init_process_group()
-        print(was_loaded, oarlock.backend.transport_of(dist.group.WORLD))
+        print(was_loaded, oarlock.transport.transport_of(dist.group.WORLD))
     """
     run = job(source, prelude="").succeeded()
     assert run.stdout() == "False shm\n"
@@ -130,8 +130,8 @@ def test_a_variable_that_the_source_does_not_show_still_takes_effect(job):
 
 def test_a_fresh_rank_whose_first_import_is_ours_gets_shared_memory(job):
     source = """
-        import oarlock.backend, torch.distributed as dist
+        import oarlock.transport, torch.distributed as dist
         dist.init_process_group()
-        assert oarlock.backend.transport_of(dist.group.WORLD) == "shm"
+        assert oarlock.transport.transport_of(dist.group.WORLD) == "shm"
     """
     job(source, prelude="", fresh=True).succeeded()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.bench.train.report import Row, plot, show
-from oarlock.config.cores import usable_cores
-from oarlock.config.schedule import idle_share
 from oarlock.errors import ConfigError
+from oarlock.parallel.pipeline.schedule import idle_share
+from oarlock.system.cpu import usable_cores
 
 BATCH_SIZES = {"cnn": [128, 512], "gpt": [16, 64], "mlp": [64, 128]}
 LAYOUTS = ("ddp", "fsdp", "tensor", "pipeline")

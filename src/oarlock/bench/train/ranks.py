@@ -14,11 +14,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from oarlock.backend.channel import Channel
-from oarlock.backend.group import Group
 from oarlock.bench.train import trainers
 from oarlock.bench.train.models import WORKLOADS, Batch
 from oarlock.parallel.slots import local
+from oarlock.transport.channel import Channel
+from oarlock.transport.group import Group
 from oarlock.world import World
 
 _WARM_UP = 4

@@ -11,10 +11,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from oarlock.backend import transport_of
 from oarlock.bench.train.models import Batch, Workload
-from oarlock.parallel import parallelize
+from oarlock.parallel.compose import parallelize
 from oarlock.parallel.patterns import matching
+from oarlock.transport import transport_of
 from oarlock.world import World
 
 

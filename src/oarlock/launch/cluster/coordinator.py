@@ -11,9 +11,6 @@ from itertools import accumulate
 from msgspec import structs
 
 from oarlock.config import ParallelConfig
-from oarlock.config.network import is_loopback
-from oarlock.diagnosis.blame import Kind, Report
-from oarlock.diagnosis.wording import numbered
 from oarlock.errors import ConfigError
 from oarlock.launch.cluster.packing import unpacked
 from oarlock.launch.cluster.protocol import Beat, Join, Leave, Letter, Over, Ready, Refusal, Start, ToNode
@@ -23,6 +20,9 @@ from oarlock.launch.job import Limits, Placement
 from oarlock.launch.loop import Loop, Timer
 from oarlock.launch.messages import Ruling, Update, Verdict
 from oarlock.launch.referee import Referee
+from oarlock.monitor.blame import Kind, Report
+from oarlock.monitor.wording import numbered
+from oarlock.system.network import is_loopback
 
 # Nodes that are added together seldom arrive together, and each resizing is a restart.
 _GATHER_NEWCOMERS = 2.0

@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from oarlock.config.network import every_interface
-from oarlock.config.resolver import without_dns
 from oarlock.launch.cluster.protocol import COORDINATOR, Leave, Letter
 from oarlock.launch.cluster.settings import Rendezvous
 from oarlock.launch.loop import Channel, Loop, encode
 from oarlock.launch.messages import Message
 from oarlock.launch.process.client import ForkServer
 from oarlock.launch.store import host_store, ignore_job_signals, listen, listen_or_refuse, start_helper
+from oarlock.system.dns import without_dns
+from oarlock.system.network import every_interface
 
 if TYPE_CHECKING:
     from torch.distributed import Store

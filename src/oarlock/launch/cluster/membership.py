@@ -10,10 +10,9 @@ from contextlib import suppress
 import msgspec
 
 from oarlock import __version__
-from oarlock.config import ParallelConfig, network
+from oarlock.config import ParallelConfig
 from oarlock.config.address import join_endpoint
 from oarlock.config.tables import show
-from oarlock.diagnosis.blame import Kind, Report
 from oarlock.launch.cluster.coordinator import Coordinator, node_lost, silence
 from oarlock.launch.cluster.link import Connected, Event, Link, Lost, Mail, MeetingPlace
 from oarlock.launch.cluster.packing import packed
@@ -34,6 +33,8 @@ from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
 from oarlock.launch.messages import Notice, Update
 from oarlock.launch.process.client import ForkServer
+from oarlock.monitor.blame import Kind, Report
+from oarlock.system import network
 
 _BETWEEN_NOTICES = 5.0
 

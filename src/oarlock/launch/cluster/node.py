@@ -6,9 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from oarlock.config import ParallelConfig, network
-from oarlock.diagnosis.blame import Report
-from oarlock.diagnosis.wording import signal_name
+from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError
 from oarlock.launch.cluster.membership import Membership
 from oarlock.launch.cluster.protocol import Over, Ready, Refusal, Start, ToNode
@@ -20,6 +18,9 @@ from oarlock.launch.output.console import Console
 from oarlock.launch.process.client import ForkServer
 from oarlock.launch.store import listen_or_refuse, loopback_only, serving_store
 from oarlock.launch.supervisor import Supervisor
+from oarlock.monitor.blame import Report
+from oarlock.monitor.wording import signal_name
+from oarlock.system import network
 
 
 class Node:

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from oarlock.diagnosis.state import RankState
 from oarlock.launch.messages import Update
+from oarlock.monitor.state import RankState
 
 Ranks = tuple[int, ...]
 _EVENLY_SPACED = -1

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from oarlock.diagnosis.blame import Report
 from oarlock.launch.job import Placement
 from oarlock.launch.messages import Look, Message, Notice, Update
+from oarlock.monitor.blame import Report
 
 COORDINATOR = "coordinator"
 """The name of its mailbox. Every other node's has a random name."""

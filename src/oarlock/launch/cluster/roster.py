@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from oarlock.config import ParallelConfig
-from oarlock.diagnosis.wording import listed, numbered
 from oarlock.errors import ConfigError
 from oarlock.launch.cluster.protocol import Join
 from oarlock.launch.cluster.settings import Rendezvous
+from oarlock.monitor.wording import listed, numbered
 
 
 @dataclass

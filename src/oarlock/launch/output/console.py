@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from string import Template
 
-from oarlock.diagnosis.blame import Blame, Report
-from oarlock.diagnosis.state import States
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
 from oarlock.launch.output.lines import Lines
 from oarlock.launch.output.logs import LogOptions, Logs
 from oarlock.launch.output.screen import Terminal, Writer
 from oarlock.launch.output.sink import Sink, Stream
+from oarlock.monitor.blame import Blame, Report
+from oarlock.monitor.state import States
 
 _FDS: dict[Stream, int] = {"stdout": 1, "stderr": 2}
 

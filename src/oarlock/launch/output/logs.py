@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from oarlock.diagnosis.state import RankState
 from oarlock.errors import ConfigError
 from oarlock.launch.output.lines import Lines
 from oarlock.launch.output.sink import Stream
+from oarlock.monitor.state import RankState
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from oarlock.launch.process.child import Request, python_command
 PRELOAD = (
     "torch",
     "torch._dynamo",
-    "oarlock.backend",
+    "oarlock.transport",
     "oarlock.launch.rank.native",
     "oarlock.launch.rank.main",
 )

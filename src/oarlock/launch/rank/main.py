@@ -8,10 +8,10 @@ import signal
 import sys
 from types import TracebackType
 
-from oarlock.config.resolver import without_dns
-from oarlock.diagnosis.ending import describe_ending
 from oarlock.launch.rank.imports import after_torch_import
 from oarlock.launch.rank.watcher import STACK_SIGNAL, Watcher
+from oarlock.monitor.ending import describe_ending
+from oarlock.system.dns import without_dns
 
 
 def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: int, *files: int) -> None:
@@ -28,8 +28,8 @@ def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: i
 
     def attach() -> None:
         from oarlock._torch_compat.launch import bind_near_gpu, connect_stores_within
-        from oarlock.backend import use_shared_memory
         from oarlock.launch.rank.native import NativeProbe
+        from oarlock.transport import use_shared_memory
 
         if numa_binding:
             bind_near_gpu(gpu, numa_binding)

@@ -17,10 +17,10 @@ from typing import Any
 import torch.distributed as dist
 
 from oarlock._torch_compat.launch import flight_records, live_groups
-from oarlock.backend import transport_of
-from oarlock.diagnosis.activity import Wait
-from oarlock.diagnosis.state import Call
-from oarlock.diagnosis.waits import GLOO, GROUPING, JOINING
+from oarlock.monitor.activity import Wait
+from oarlock.monitor.state import Call
+from oarlock.monitor.waits import GLOO, GROUPING, JOINING
+from oarlock.transport import transport_of
 
 RECENT_CALLS = 16
 STILL_AFTER = 0.7

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from oarlock.diagnosis.activity import Wait
-from oarlock.diagnosis.sight import Sight, identity
-from oarlock.diagnosis.state import Ending, Sighting
 from oarlock.launch.loop import encode
 from oarlock.launch.rank.collector import collector_paused
+from oarlock.monitor.activity import Wait
+from oarlock.monitor.sight import Sight, identity
+from oarlock.monitor.state import Ending, Sighting
 
 if TYPE_CHECKING:
     from oarlock.launch.rank.native import NativeProbe

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType, FunctionType, TracebackType
 
-from oarlock.diagnosis.stacks import is_launcher
 from oarlock.launch.spawn.pickling import ReplyPickler, ReplyUnpickler
+from oarlock.monitor.stacks import is_launcher
 
 _LONGEST_CHAIN = 20
 

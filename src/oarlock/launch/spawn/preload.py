@@ -6,7 +6,7 @@ from pathlib import Path
 
 import oarlock.world  # noqa: F401
 from oarlock.config import ParallelConfig
-from oarlock.config.cores import physical_cores
+from oarlock.system.cpu import physical_cores
 
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25

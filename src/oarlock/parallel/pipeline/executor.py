@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.config.schedule import Pass, schedule
 from oarlock.parallel.axes import Axis
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.pipeline.chunk import Chunk, Parcel
 from oarlock.parallel.pipeline.intercept import Interceptor
 from oarlock.parallel.pipeline.route import Output, Route
+from oarlock.parallel.pipeline.schedule import Pass, schedule
 from oarlock.parallel.pipeline.wire import Wire
 from oarlock.parallel.task import Task, checked_loss, differentiable
 

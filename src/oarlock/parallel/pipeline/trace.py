@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.batches.nested import map_tensors
+from oarlock.data.nested import map_tensors
 from oarlock.errors import ConfigError
 from oarlock.parallel.blocks import Block
 from oarlock.parallel.buffers import Snapshot

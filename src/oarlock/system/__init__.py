@@ -1,0 +1,1 @@
+"""What Oarlock asks of the operating system: every ctypes call, and each call that a build may lack."""

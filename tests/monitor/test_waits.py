@@ -1,0 +1,48 @@
+from oarlock.monitor.activity import Wait
+from oarlock.monitor.state import RankState, Sighting
+from oarlock.monitor.waits import WaitGraph, odd_ones_out
+from oarlock.monitor.wording import Narrator, numbered
+
+
+def wait(*missing, any_of=False, thread=1, **more):
+    return Wait("0", (0, 1, 2), "call()", missing, any_of, 1.0, thread, 0, **more)
+
+
+def states(*waits_by_rank):
+    return {
+        rank: RankState(rank, "host", sighting=Sighting(waits=waits, blocked=bool(waits)))
+        for rank, waits in enumerate(waits_by_rank)
+    }
+
+
+def test_a_rank_that_needs_a_stuck_one_is_stuck_whoever_else_is_free():
+    assert WaitGraph(states([wait(1, 2)], [wait(0)], [])).knot() == {0, 1}
+
+
+def test_one_free_sender_is_enough_for_a_receive_from_any():
+    assert not WaitGraph(states([wait(1, 2, any_of=True)], [wait(0)], [])).knot()
+
+
+def test_an_operation_in_the_background_that_can_move_leaves_hope():
+    assert not WaitGraph(states([wait(1), wait(2, thread=None)], [wait(0)], [])).knot()
+
+
+def test_a_guess_proves_no_deadlock():
+    assert not WaitGraph(states([wait(1, exact=False)], [wait(0)])).knot()
+
+
+def test_the_others_waits_show_who_is_absent_across_hosts():
+    guess = wait(1, 2, exact=False, sequence=4)
+    assert WaitGraph(states([guess], [], [wait(0, 1, exact=False, sequence=4)])).missing(guess) == (1,)
+
+
+def test_without_a_majority_all_are_odd():
+    assert odd_ones_out({0: "a", 1: "b", 2: "a"}) == [1]
+    assert odd_ones_out({0: "a", 1: "b"}) == [0, 1]
+
+
+def test_a_report_on_many_ranks_stays_short():
+    assert numbered("rank", [0, 1, *range(3, 1000)]) == "ranks 0, 1, 3-999"
+    entries = Narrator({}, show_hosts=False).entries({rank: str(rank) for rank in range(1000)})
+    assert len(entries) == 9
+    assert entries[-1].startswith("ranks 8-999")

@@ -1,0 +1,79 @@
+from collections import deque
+from itertools import accumulate
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oarlock.parallel.pipeline.schedule import Pass, draw, idle_share, most_live, passes, schedule
+
+shapes = st.tuples(
+    st.sampled_from(["1f1b", "gpipe"]), st.integers(2, 7), st.integers(1, 4), st.integers(0, 17)
+)
+quick = settings(derandomize=True, max_examples=150, deadline=None)
+
+
+@quick
+@given(shapes, st.booleans())
+def test_every_pass_runs_once_when_sends_block_and_match_in_order(shape, backward):
+    _, stages, virtual, microbatches = shape
+    queues = [deque(actions) for actions in schedule(*shape, backward=backward)]
+    done, delivered = set(), set()
+
+    def advance(stage):
+        verb, work, peer = queues[stage][0]
+        step = 1 if work.direction == "forward" else -1
+        if verb == "run":
+            assert work not in done and work.chunk % stages == stage
+            assert work in delivered or not 0 <= work.chunk - step < stages * virtual
+            assert step == 1 or work._replace(direction="forward") in done
+            done.add(work)
+        elif verb == "send" and queues[peer][0].verb == "receive" and queues[peer][0].peer == stage:
+            received = queues[peer].popleft().work
+            assert work in done and received == work._replace(chunk=work.chunk + step)
+            delivered.add(received)
+        else:
+            return False
+        queues[stage].popleft()
+        return True
+
+    while any(queues):
+        assert any(advance(stage) for stage in range(stages) if queues[stage]), "deadlock"
+    directions = ["forward", "backward"] if backward else ["forward"]
+    assert done == {
+        Pass(d, c, m) for d in directions for c in range(stages * virtual) for m in range(microbatches)
+    }
+
+
+@quick
+@given(shapes)
+def test_1f1b_bounds_live_activations(shape):
+    _, stages, virtual, microbatches = shape
+    for stage in range(stages):
+        order = passes("1f1b", stages, virtual, microbatches, stage)
+        live = max(accumulate(1 if work.direction == "forward" else -1 for work in order), default=0)
+        assert live <= most_live(stages, virtual, stage)
+        if virtual == 1:
+            assert live == min(microbatches, stages - stage)
+
+
+@pytest.mark.parametrize(
+    "shape", [("1f1b", 4, 1, 7), ("gpipe", 3, 1, 1), ("1f1b", 4, 2, 8), ("1f1b", 512, 2, 4096)]
+)
+def test_idle_share_is_the_known_bubble(shape):
+    _, stages, virtual, microbatches = shape
+    assert idle_share(*shape) == pytest.approx((stages - 1) / (virtual * microbatches + stages - 1))
+
+
+def test_a_pass_does_not_wait_for_a_message_that_it_does_not_need():
+    last_stage = schedule("1f1b", 2, 1, 2)[1]
+    assert [action.verb for action in last_stage[:5]] == ["receive", "run", "run", "receive", "send"]
+
+
+def test_drawing():
+    assert draw("1f1b", 2, 1, 2)[:2] == [
+        "stage 0  F0 F1 .  .  B0--- .  B1---",
+        "stage 1  .  F0 B0--- F1 B1--- .  .",
+    ]
+    assert max(map(len, draw("1f1b", 8, 2, 64, width=80))) == 80
+    assert draw("1f1b", 16384, 1, 10**6) == ["(too large to draw)"]
