@@ -12,6 +12,8 @@ import struct
 import sys
 from pathlib import Path
 
+from oarlock.system import memfd
+
 try:
     import fcntl
 
@@ -86,7 +88,7 @@ class Segment:
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        fd = os.memfd_create("oarlock-shm")
+        fd = memfd.create("oarlock-shm")
         try:
             os.fchmod(fd, 0o600)
             os.ftruncate(fd, _core.segment_bytes(size) + size)
