@@ -76,6 +76,8 @@ class Runtime:
         parts.append(config.precision)
         if config.activation_checkpointing:
             parts.append("activation checkpointing")
+        if config.batch_norm == "sync":
+            parts.append("synchronized batch norm")
         return f"{self.mode}: {', '.join(parts)}"
 
 
