@@ -1,4 +1,6 @@
-from oarlock.monitor.activity import Wait
+import threading
+
+from oarlock.monitor.activity import Wait, waiting, with_declared
 from oarlock.monitor.state import RankState, Sighting
 from oarlock.monitor.waits import WaitGraph, odd_ones_out
 from oarlock.monitor.wording import Narrator, numbered
@@ -29,6 +31,22 @@ def test_an_operation_in_the_background_that_can_move_leaves_hope():
 
 def test_a_guess_proves_no_deadlock():
     assert not WaitGraph(states([wait(1, exact=False)], [wait(0)])).knot()
+
+
+def test_a_wait_with_a_time_limit_proves_no_deadlock():
+    assert not WaitGraph(states([wait(1, timed=True)], [wait(0)])).knot()
+
+
+def test_a_declared_wait_is_seen_once_and_proves_no_deadlock():
+    thread = threading.get_ident()
+    with waiting("gloo:0", [0, 1, 2], "all_reduce(gradients)", [1]):
+        (declared,) = with_declared([])
+        assert (declared.missing, declared.thread) == ((1,), thread)
+        assert with_declared([wait(2, thread=thread)]) == [wait(2, thread=thread)]
+        recorded = Wait("gloo:0", (0, 1, 2), "all_reduce(4 x float32)", (1, 2), False, 1, None, 0, sequence=3)
+        assert [(wait.sequence, wait.thread) for wait in with_declared([recorded])] == [(3, thread)]
+    assert not with_declared([])
+    assert not WaitGraph(states([declared], [wait(0)])).knot()
 
 
 def test_the_others_waits_show_who_is_absent_across_hosts():

@@ -3,8 +3,12 @@
 The transport writes here and the rank's watcher reads, so neither imports the other. Ranks are global.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -31,6 +35,8 @@ class Wait:
     """False across hosts, where `missing` only says who may be absent. That proves no deadlock."""
     sequence: int | None = None
     """Which of the group's collectives this is, counted alike by all members; None for send and recv."""
+    timed: bool = False
+    """The caller gave it a time limit and may catch the error, so it proves no deadlock."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ THREAD_PREFIX = "oarlock-"
 
 _sources: list[Callable[[], Iterable[Wait]]] = []
 _failures: list[Failure] = []
+_declared: dict[int, tuple[int, str, Sequence[int], str, Sequence[int]]] = {}
+_serial = itertools.count()
 
 
 def add_source(source: Callable[[], Iterable[Wait]]) -> None:
@@ -60,6 +68,38 @@ def add_source(source: Callable[[], Iterable[Wait]]) -> None:
 def waits() -> list[Wait]:
     """Every stuck operation of this process. Cheap, and safe to call from any thread."""
     return [wait for source in _sources for wait in source()]
+
+
+@contextmanager
+def waiting(group: str, members: Sequence[int], call: str, missing: Sequence[int]) -> Iterator[None]:
+    """Shows a blocking wait on a Gloo or NCCL group to stall reports and `--timeout`. Proves no deadlock."""
+    serial = next(_serial)
+    _declared[serial] = threading.get_ident(), group, members, call, missing
+    try:
+        yield
+    finally:
+        del _declared[serial]
+
+
+def with_declared(observed: list[Wait]) -> list[Wait]:
+    """Adds each thread's innermost `waiting` block, unless `observed` already has that wait."""
+    innermost = {entry[0]: (serial, *entry[1:]) for serial, entry in _declared.copy().items()}
+    waits = list(observed)
+    for thread, (serial, group, members, call, missing) in innermost.items():
+        if any(wait.thread == thread for wait in waits):
+            continue
+        # The flight recorder shows a collective, but not the thread that waits for it.
+        same = (wait for wait in waits if wait.thread is None and wait.sequence is not None)
+        name = call.partition("(")[0]
+        if wait := next((w for w in same if w.members == tuple(members) and w.call.startswith(name)), None):
+            waits[waits.index(wait)] = replace(wait, thread=thread)
+        else:
+            waits.append(
+                Wait(
+                    group, tuple(members), call, tuple(missing), False, math.inf, thread, serial, exact=False
+                )
+            )
+    return waits
 
 
 def record(failure: Failure) -> None:

@@ -47,7 +47,7 @@ class Sight:
 
     def waits(self, native: list[Wait]) -> list[Wait]:
         """The transport's waits and `native`, each timed from when it began to hold a thread up."""
-        waits = activity.waits() + native
+        waits = activity.with_declared(activity.waits() + native)
         if self._main_is_idle() and waits and all(wait.thread != self._main for wait in waits):
             frame = sys._current_frames().get(self._main)
             if frame and _may_be_waiting(frame):

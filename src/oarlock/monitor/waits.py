@@ -62,7 +62,10 @@ class WaitGraph:
 
         def is_hopeless(wait: Wait) -> bool:
             # The flight recorder shows who has not called a collective yet.
-            is_sure = wait.exact or (wait.group.startswith(GLOO) and wait.call.startswith(_NEED_EVERYONE))
+            is_recorded = wait.sequence is not None and wait.group.startswith(GLOO)
+            is_sure = not wait.timed and (
+                wait.exact or (is_recorded and wait.call.startswith(_NEED_EVERYONE))
+            )
             absent = [rank in stuck for rank in self.missing(wait)]
             return is_sure and bool(absent) and (all(absent) if wait.any_of else any(absent))
 
