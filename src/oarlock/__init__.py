@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from oarlock.checkpoint import load, save
     from oarlock.config import ParallelConfig
     from oarlock.data import Batches
+    from oarlock.data.rows import Microbatches
     from oarlock.launch.spawn import spawn
     from oarlock.parallel.compose import parallelize
     from oarlock.parallel.model import ParallelModel
@@ -23,6 +24,7 @@ __all__ = [
     "CollectiveError",
     "ConfigError",
     "JobFailed",
+    "Microbatches",
     "OarlockError",
     "ParallelConfig",
     "ParallelModel",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use, so that `import oarlock` loads no torch.
 _HOMES = {
     "Batches": "data",
+    "Microbatches": "data.rows",
     "ParallelConfig": "config",
     "ParallelModel": "parallel.model",
     "World": "world",

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 import oarlock
-from oarlock.data.nested import count_rows, take_rows
+from oarlock.data.rows import count_rows, take_rows
 
 # Uneven, and in the end so small that ranks and microbatches go without.
 ROWS = (8, 7, 1, 5)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from oarlock.data.nested import take_rows
+from oarlock.data.rows import take_rows
 
 
 class Share(NamedTuple):

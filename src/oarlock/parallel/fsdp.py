@@ -22,9 +22,9 @@ from oarlock.parallel.axes import Axis
 from oarlock.parallel.blocks import Block, wrap_forward
 from oarlock.parallel.data import Averager
 from oarlock.parallel.microbatches import Microbatch
-from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import Slot, local
 from oarlock.parallel.task import Task, checked_loss, differentiable
+from oarlock.world.tree import flatten, unflatten
 
 _NO_MORE = 2**40
 
@@ -124,8 +124,8 @@ class Sharded:
         if not torch.is_grad_enabled():
             return output
         token.register_hook(self._reduce_afterwards)
-        skeleton, tensors = take_apart(output)
-        return put_together(
+        skeleton, tensors = flatten(output)
+        return unflatten(
             skeleton, [each + token.to(each.dtype) if each.requires_grad else each for each in tensors]
         )
 

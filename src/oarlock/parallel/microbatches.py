@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from oarlock.data.nested import count_rows, map_tensors, take_rows
+from oarlock.data.rows import count_rows, take_rows
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.streams import Streams
+from oarlock.world.tree import map_tensors
 
 _SAMPLE = 1 << 12
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.data import Batches, every_sample
-from oarlock.data.nested import count_rows, map_tensors
+from oarlock.data.rows import count_rows
 from oarlock.parallel import norm
 from oarlock.parallel.buffers import Statistics
 from oarlock.parallel.microbatches import Deal, Microbatch, compare, cut
@@ -20,6 +20,7 @@ from oarlock.parallel.state import gather_state
 from oarlock.parallel.task import Engine, Setting, Task, checked_loss, differentiable
 from oarlock.parallel.tensor.audit import Audit
 from oarlock.parallel.totals import Totals
+from oarlock.world.tree import map_tensors
 
 _TRAINING, _EVALUATION, _DIRECT = range(3)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from oarlock._torch_compat.modules import compiler_loaded
 from oarlock.parallel.buffers import Snapshot
-from oarlock.parallel.skeleton import take_apart
 from oarlock.parallel.slots import buffer_slots
+from oarlock.world.tree import flatten
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def rounding(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
 
 def agree(first: Any, second: Any, tolerance: float) -> bool:
     """Whether the floating-point tensors in two results are equal but for rounding."""
-    ours, theirs = take_apart(first)[1], take_apart(second)[1]
+    ours, theirs = flatten(first)[1], flatten(second)[1]
     return len(ours) == len(theirs) and all(
         _close(*pair, tolerance) for pair in zip(ours, theirs, strict=True)
     )

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.pipeline.wire import Wire
-from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import whole
 from oarlock.parallel.streams import Streams
+from oarlock.world.tree import flatten, unflatten
 
 if TYPE_CHECKING:
     from oarlock.parallel.model import ParallelModel
@@ -70,13 +70,13 @@ def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
             continue
         stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
         if stage == axes.pipeline.index:
-            skeleton, tensors = take_apart(whole(value) if isinstance(value, DTensor) else value)
+            skeleton, tensors = flatten(whole(value) if isinstance(value, DTensor) else value)
             if collects and stage:
                 wire.send(0, skeleton, tensors)
         elif axes.world.index == 0:
             skeleton, tensors = wire.receive(stage)
         if axes.world.index == 0:
-            gathered[key] = put_together(skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
+            gathered[key] = unflatten(skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
     wire.flush()
     return {key: gathered[aliases.get(key, key)] for key in entries} if axes.world.index == 0 else {}
 

@@ -14,9 +14,9 @@ from oarlock.parallel.blocks import Block
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.pipeline.intercept import Interceptor
 from oarlock.parallel.pipeline.route import Output, Route
-from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import swapped
 from oarlock.parallel.task import Task
+from oarlock.world.tree import flatten, unflatten
 
 # What a call returned, but for the values: its skeleton, and each tensor's shape and dtype.
 Form = tuple[bytes, tuple[tuple[tuple[int, ...], torch.dtype], ...]]
@@ -100,7 +100,7 @@ class Chunk:
         if self._is_last:
             return output
         done = self._calls == route.ends[self._index]
-        skeleton, tensors = take_apart(output)
+        skeleton, tensors = flatten(output)
         parcel.forms.append((skeleton, tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)))
         for position, tensor in enumerate(tensors):
             if _travels(key := Output(call, position), tensor, route.onward[self._index]):
@@ -120,7 +120,7 @@ class Chunk:
             if form not in self._blanks:
                 self._blanks[form] = torch.full(form[0], math.nan, dtype=form[1], device=self._device)
             tensors.append(self._blanks[form])
-        return put_together(skeleton, tensors)
+        return unflatten(skeleton, tensors)
 
 
 def _can_run_twice(roots: list[Tensor]) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.data.nested import map_tensors
 from oarlock.errors import ConfigError
 from oarlock.parallel.blocks import Block
 from oarlock.parallel.buffers import Snapshot
@@ -21,9 +20,9 @@ from oarlock.parallel.pipeline.loans import Loans
 from oarlock.parallel.pipeline.route import Interior, Output, Route, plan_route
 from oarlock.parallel.pipeline.split import Stages, stand_in
 from oarlock.parallel.rehearsal import rehearsal
-from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import Slot, buffer_slots, swapped
 from oarlock.parallel.task import Task
+from oarlock.world.tree import flatten, map_tensors, unflatten
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class _Tracer:
         map_tensors(lambda tensor: self._flow.label(tensor, "batch"), microbatch.data)
         with swapped(values), self._flow:
             result = interceptor.run(task, microbatch, self._visit)
-        self._flow.read(take_apart(result)[1])
+        self._flow.read(flatten(result)[1])
         self.reads.append(self._flow.take_reads())
         return result
 
@@ -85,7 +84,7 @@ class _Tracer:
             output = run()
         flow.paused, flow.inside = True, None
         try:
-            skeleton, tensors = take_apart(output)
+            skeleton, tensors = flatten(output)
         except (TypeError, PicklingError) as error:
             raise ConfigError(
                 f"block {block.name!r} returns something that cannot be sent to another stage ({error}); "
@@ -97,7 +96,7 @@ class _Tracer:
         for position, tensor in enumerate(tensors):
             flow.label(tensor, Output(call, position))
         flow.paused = False
-        return put_together(skeleton, tensors)
+        return unflatten(skeleton, tensors)
 
     def _fetch(self, slot: Slot) -> Tensor:
         parameter = self._loans.fetch(slot, self._held[slot], list(range(self._stages.count)))

@@ -18,11 +18,11 @@ from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.microbatches import Microbatch
 from oarlock.parallel.rehearsal import agree, rehearsal, rounding
-from oarlock.parallel.skeleton import put_together, take_apart
 from oarlock.parallel.slots import local
 from oarlock.parallel.task import Engine, Task
 from oarlock.parallel.tensor.layers import SplitLayers
 from oarlock.parallel.tensor.plan import SUMMED
+from oarlock.world.tree import flatten, unflatten
 
 _SAMPLE = 1 << 12
 _FIX = (
@@ -118,8 +118,8 @@ class Audit:
 
 def _copy(arguments: Any) -> Any:
     """The model may change what it is given, such as a key-value cache."""
-    skeleton, tensors = take_apart(arguments)
-    return put_together(skeleton, [tensor.clone() for tensor in tensors])
+    skeleton, tensors = flatten(arguments)
+    return unflatten(skeleton, [tensor.clone() for tensor in tensors])
 
 
 class _NoDropout(TorchFunctionMode):
