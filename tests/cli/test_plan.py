@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from oarlock.cli.main import main
-from oarlock.config import Layout
+from oarlock.config import Topology
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_json_follows_the_contract(plan, monkeypatch):
         "process_group_launch": True,
         "collective": None,
         "pipeline": {"stage_count": 3, "virtual_stages_per_rank": 2},
-        "ranks": [dataclasses.asdict(place) for place in Layout(2, 3, 2)],
+        "ranks": [dataclasses.asdict(place) for place in Topology(data=2, pipeline=3, tensor=2)],
     }
 
 

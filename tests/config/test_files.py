@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from oarlock import ConfigError
-from oarlock.config.files import read_settings
+from oarlock.config.sources import read_settings
 
 CLEAN = '[parallel]\nmode = "ddp"  # café\nworld_size = 4\n\n[parallel.pipeline]\nstage_count = 2\n'
 SETTINGS = {"mode": "ddp", "world_size": 4, "pipeline.stage_count": 2}

@@ -2,7 +2,7 @@ import pytest
 
 from oarlock import ConfigError
 from oarlock.config import load_config, resolve
-from oarlock.config.meeting import FileMeeting, TcpMeeting
+from oarlock.config.environment import FileRendezvous, TcpRendezvous
 
 MASTER = {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
 LAUNCHED = MASTER | {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "1"}
@@ -44,7 +44,7 @@ def test_alone(environ):
 
 def test_a_launched_rank_holds_one_replica():
     found = runtime(LAUNCHED, {"tensor.size": 2})
-    assert (found.mode, place(found), found.meeting) == ("ddp", (3, 4, 1), TcpMeeting("node0", 29500))
+    assert (found.mode, place(found), found.rendezvous) == ("ddp", (3, 4, 1), TcpRendezvous("node0", 29500))
     assert (found.data_parallel_size, found.local_data_parallel_size) == (2, 1)
     assert found.process_group_launch
 
@@ -70,7 +70,7 @@ def test_the_local_bridge_stands_for_every_replica():
         (LAUNCHED | {"LOCAL_RANK": None}, {}, "WORLD_SIZE=4 needs LOCAL_RANK"),
         (LAUNCHED | {"LOCAL_WORLD_SIZE": "1"}, {}, "LOCAL_RANK=1 must be less than LOCAL_WORLD_SIZE=1"),
         (LAUNCHED | {"LOCAL_WORLD_SIZE": "8"}, {}, "LOCAL_WORLD_SIZE=8 cannot be more than WORLD_SIZE=4"),
-        (LAUNCHED | {"MASTER_PORT": None}, {}, "need a place to meet; set MASTER_PORT"),
+        (LAUNCHED | {"MASTER_PORT": None}, {}, "need a rendezvous; set MASTER_PORT"),
         (LAUNCHED | {"MASTER_PORT": "70000"}, {}, "MASTER_PORT needs a port from 1 to 65535, not '70000'"),
         (LAUNCHED | {"WORLD_SIZE": "four"}, {}, "WORLD_SIZE='four' is not valid"),
         (LAUNCHED | {"WORLD_SIZE": "0"}, {}, "WORLD_SIZE='0' is not valid"),
@@ -97,18 +97,18 @@ def test_arguments_take_the_place_of_variables():
         runtime({}, rank="1", world_size=2)
 
 
-def test_the_collective_settings_are_a_place_to_meet():
+def test_the_collective_settings_are_a_rendezvous():
     nodes = {"num_nodes": 2, "global_address": "a:1", "node_address": "b", "data_service_port": 2}
     table = {f"data.collective_{key}": value for key, value in nodes.items()}
-    assert runtime(LAUNCHED | dict.fromkeys(MASTER), table).meeting == TcpMeeting("a", 2)
+    assert runtime(LAUNCHED | dict.fromkeys(MASTER), table).rendezvous == TcpRendezvous("a", 2)
     assert runtime({}, table | {"data.size": 6}).local_data_parallel_size == 3
 
 
 def test_a_task_of_srun():
     found = runtime(SRUN)
-    assert (place(found), found.local_world_size, found.meeting.host) == ((4, 5, 0), 1, "gpu08")
-    assert runtime(SRUN | {"SLURM_STEP_ID": "1"}).meeting.port != found.meeting.port
-    assert runtime(SRUN | {"MASTER_PORT": "1234", "RANK": "4"}).meeting == TcpMeeting("gpu08", 1234)
+    assert (place(found), found.local_world_size, found.rendezvous.host) == ((4, 5, 0), 1, "gpu08")
+    assert runtime(SRUN | {"SLURM_STEP_ID": "1"}).rendezvous.port != found.rendezvous.port
+    assert runtime(SRUN | {"MASTER_PORT": "1234", "RANK": "4"}).rendezvous == TcpRendezvous("gpu08", 1234)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_task_of_mpirun():
     hydra = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
     assert place(runtime(hydra | MASTER)) == (3, 4, 1)
     one_host = {"OMPI_COMM_WORLD_LOCAL_SIZE": "4", "PMIX_SERVER_TMPDIR": "/job", "PMIX_NAMESPACE": "9"}
-    assert runtime(MPIRUN | one_host).meeting == FileMeeting("/job/oarlock-store-9")
+    assert runtime(MPIRUN | one_host).rendezvous == FileRendezvous("/job/oarlock-store-9")
 
 
 @pytest.mark.parametrize(
@@ -145,4 +145,4 @@ def test_a_task_of_mpirun():
 )
 def test_a_kubeflow_pod(variables):
     found = runtime(POD | variables)
-    assert (place(found), found.meeting) == ((2, 3, 0), TcpMeeting("node0", 29500))
+    assert (place(found), found.rendezvous) == ((2, 3, 0), TcpRendezvous("node0", 29500))

@@ -10,10 +10,9 @@ from typing import BinaryIO
 
 from oarlock.cli import config_flags
 from oarlock.cli.usage import Parser
-from oarlock.config import Layout, Runtime, resolve
-from oarlock.config.layout import Axis
-from oarlock.config.runtime import runtime_of
+from oarlock.config import Runtime, Topology, resolve
 from oarlock.config.schema import MAX_RANKS
+from oarlock.config.topology import GROUP_FIELDS
 from oarlock.parallel.pipeline import schedule
 
 _MOST_ROWS = 16
@@ -48,7 +47,7 @@ def main(argv: list[str]) -> int:
     if args.n is None:
         runtime = resolve(config, os.environ)
     else:
-        runtime = runtime_of(config.resolved(args.n, f"-n {args.n}"))
+        runtime = Runtime(config.resolved(args.n, f"-n {args.n}"))
     for note in config.unused():
         print(f"oarlock plan: {note}", file=sys.stderr)
     if args.json:
@@ -78,14 +77,15 @@ def describe(runtime: Runtime, width: int) -> Iterator[str]:
         yield f"idle share: {schedule.idle_share(*shape):.1%}; more microbatches lower it"
 
 
-def _grid(layout: Layout, width: int) -> Iterator[str]:
-    """A row for each replica and a column for each stage. A cell holds a tensor group."""
+def _grid(topology: Topology, width: int) -> Iterator[str]:
+    """A row for each replica and a column for each stage. A cell holds the ranks that share that stage."""
+    strides = topology.strides
 
     def cell(replica: int, stage: int) -> str:
-        ranks = layout.tensor.group(replica * layout.data.stride + stage * layout.pipeline.stride)
-        return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+        first, count = replica * strides["data"] + stage * strides["pipeline"], strides["pipeline"]
+        return f"rank {first}" if count == 1 else f"ranks {first}-{first + count - 1}"
 
-    replicas, stages = layout.data.size, layout.pipeline.size
+    replicas, stages = topology.sizes["data"], topology.sizes["pipeline"]
     step = max(len(cell(replicas - 1, stages - 1)), len(f"stage {stages - 1}")) + 2
     margin = len(f"replica {replicas - 1}") + 2
     columns = _abridged(stages, max(3, (width - margin) // step))
@@ -111,31 +111,14 @@ def write_json(runtime: Runtime, output: BinaryIO) -> None:
     }
     head["pipeline"] = runtime.pipeline and asdict(runtime.pipeline)
     output.write(json.dumps(head, indent=2).removesuffix("\n}").encode() + b',\n  "ranks": [')
-    layout = runtime.ranks
-    groups = [
-        (b', "pipeline_group_ranks": ', _GroupTexts(layout.pipeline)),
-        (b', "data_parallel_group_ranks": ', _GroupTexts(layout.data)),
-        (b', "tensor_parallel_group_ranks": ', _GroupTexts(layout.tensor)),
-    ]
+    texts: dict[tuple[str, range], bytes] = {}  # each kept from its group's first rank to its last
     for rank in range(runtime.world_size):
-        place = json.dumps(layout.position(rank)).removesuffix("}").encode()
+        place = json.dumps(runtime.ranks.position(rank)).removesuffix("}").encode()
         output.write((b",\n    " if rank else b"\n    ") + place)
-        for key, texts in groups:
-            output.write(key)
-            output.write(texts.of(rank))
+        for field, axis in GROUP_FIELDS.items():
+            group = runtime.ranks.group(axis, rank)
+            if rank == group[0]:
+                texts[axis, group] = f', "{field}": {json.dumps(list(group), separators=(",", ":"))}'.encode()
+            output.write(texts.pop((axis, group)) if rank == group[-1] else texts[axis, group])
         output.write(b"}")
     output.write(b"\n  ]\n}\n")
-
-
-class _GroupTexts:
-    """The groups of an axis as JSON, each kept from its first rank to its last."""
-
-    def __init__(self, axis: Axis) -> None:
-        self._axis = axis
-        self._texts: dict[int, bytes] = {}
-
-    def of(self, rank: int) -> bytes:
-        group = self._axis.group(rank)
-        if rank == group[0]:
-            self._texts[rank] = json.dumps(list(group), separators=(",", ":")).encode()
-        return self._texts.pop(group[0]) if rank == group[-1] else self._texts[group[0]]

@@ -1,8 +1,8 @@
-"""The `[parallel]` config, and the runtime and layout that follow from it. Needs no torch."""
+"""The `[parallel]` config, and the runtime and topology that follow from it. Needs no torch."""
 
-from oarlock.config.layout import Layout, RankLayout
 from oarlock.config.runtime import Runtime, resolve
 from oarlock.config.schema import ParallelConfig
 from oarlock.config.sources import ConfigSource, load_config
+from oarlock.config.topology import RankLayout, Topology
 
-__all__ = ["ConfigSource", "Layout", "ParallelConfig", "RankLayout", "Runtime", "load_config", "resolve"]
+__all__ = ["ConfigSource", "ParallelConfig", "RankLayout", "Runtime", "Topology", "load_config", "resolve"]

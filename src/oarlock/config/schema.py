@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from oarlock.config.address import join_endpoint, parse_address, parse_endpoint, parse_port
-from oarlock.config.tables import Table, quote
+from oarlock.config.tables import Settings, Table, quote
+from oarlock.config.topology import AXES
 from oarlock.errors import ConfigError
 
 MAX_RANKS = 1_048_576
@@ -47,7 +48,7 @@ class PipelineConfig(Table):
 
 @dataclass(frozen=True)
 class Collective:
-    """Where the nodes of a job meet."""
+    """The four `collective_` keys: the rendezvous of a job's nodes."""
 
     num_nodes: int
     host: str
@@ -81,7 +82,13 @@ class ParallelConfig(Table):
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
 
     def __post_init__(self) -> None:
-        self.normalize()
+        vars(self).update(self._arguments(self.parse(vars(self))))
+
+    def settings(self) -> Settings:
+        """The values that are not the defaults."""
+        return {
+            key: self.value_of(key) for key in self.kinds() if self.value_of(key) != _DEFAULT.value_of(key)
+        }
 
     @property
     def collective(self) -> Collective | None:
@@ -92,11 +99,11 @@ class ParallelConfig(Table):
             given = self._quote(*(key for key in _COLLECTIVE_KEYS if key not in missing))
             absent = ", ".join(f"parallel.{key}" for key in missing)
             raise ConfigError(f"{given} also needs {absent}; set all four collective keys, or none")
-        nodes, meeting, node, port = map(self.value_of, _COLLECTIVE_KEYS)
-        _, about_meeting, about_node, about_port = map(self._quote, _COLLECTIVE_KEYS)
+        nodes, endpoint, node, port = map(self.value_of, _COLLECTIVE_KEYS)
+        _, about_endpoint, about_node, about_port = map(self._quote, _COLLECTIVE_KEYS)
         return Collective(
             nodes,
-            *parse_endpoint(meeting, about_meeting),
+            *parse_endpoint(endpoint, about_endpoint),
             *parse_address(node, about_node),
             parse_port(str(port), about_port),
         )
@@ -105,7 +112,7 @@ class ParallelConfig(Table):
         """The smallest world that fits."""
         if self.world_size:
             return self.world_size
-        replica = (self._stages() or 1) * (self.tensor.size or 1)
+        replica = math.prod(size for key, size in self._given_sizes().items() if key != "data.size")
         if self.data.size:
             return self.data.size * replica
         shards = self.fsdp.shard_size if self.mode == "fsdp" else None
@@ -133,20 +140,18 @@ class ParallelConfig(Table):
             )
         if self.mode == "single":
             self._check_single(world_size, job)
-        data, stages, tensor = self._sizes(world_size, job)
+        sizes = self._sizes(world_size, job)
+        stages = sizes["pipeline.stage_count"]
         if stages == 1 and self.pipeline.virtual_stages_per_rank > 1 and self.pipeline.enabled is None:
             raise ConfigError(
                 f"{self._quote('pipeline.virtual_stages_per_rank')} needs a pipeline; "
                 "set parallel.pipeline.stage_count to 2 or more"
             )
-        derived: dict[str, Any] = {
+        derived: Settings = sizes | {
             "mode": self.mode or ("single" if world_size == 1 else "ddp"),
             "world_size": world_size,
-            "data.size": data,
-            "fsdp.shard_size": self._shard_size(data) if self.mode == "fsdp" else None,
-            "tensor.size": tensor,
+            "fsdp.shard_size": self._shard_size(sizes["data.size"]) if self.mode == "fsdp" else None,
             "pipeline.enabled": stages > 1,
-            "pipeline.stage_count": stages,
             "pipeline.virtual_stages_per_rank": self.pipeline.virtual_stages_per_rank if stages > 1 else 1,
         }
         if collective := self.collective:
@@ -170,36 +175,32 @@ class ParallelConfig(Table):
             notes.append(f"the port in {self._quote('data.collective_node_address')} has no effect")
         return notes
 
+    def compared(self) -> Settings:
+        """The values that all members of a job must share. Each may know the rendezvous by another name."""
+        return {key: self.value_of(key) for key in self.kinds() if key not in _COLLECTIVE_KEYS[1:]}
+
     def differences(self, other: "ParallelConfig") -> dict[str, tuple[Any, Any]]:
-        """Both values of each key on which two members of one job may not differ, but do."""
-        values = {key: (self.value_of(key), other.value_of(key)) for key in self.kinds()}
-        # Each node has its own address, and may know the meeting place by another name.
-        del values["data.collective_node_address"], values["data.collective_global_address"]
-        del values["data.collective_data_service_port"]
-        return {key: (ours, theirs) for key, (ours, theirs) in values.items() if ours != theirs}
+        theirs = other.compared()
+        return {key: (ours, theirs[key]) for key, ours in self.compared().items() if ours != theirs[key]}
 
-    def _quote(self, *keys: str, separator: str = ", ") -> str:
-        return separator.join(quote(key, self.value_of(key)) for key in keys)
+    def _quote(self, *keys: str) -> str:
+        return ", ".join(quote(key, self.value_of(key)) for key in keys)
 
-    def _stages(self) -> int | None:
-        return 1 if self.pipeline.enabled is False else self.pipeline.stage_count
+    def _given_sizes(self) -> dict[str, int]:
+        off = {"pipeline.stage_count": 1} if self.pipeline.enabled is False else {}
+        return {key: size for key in AXES.values() if (size := off.get(key, self.value_of(key)))}
 
     def _check_single(self, world_size: int, job: str) -> None:
         if world_size > 1:
-            sizes = ("world_size", "data.size", "pipeline.stage_count", "tensor.size", _COLLECTIVE_KEYS[0])
+            sizes = ("world_size", *AXES.values(), _COLLECTIVE_KEYS[0])
             asked = self._quote(*(key for key in sizes if (self.value_of(key) or 1) > 1))
             raise ConfigError(
                 f'{self._quote("mode")} means one rank, which contradicts {asked or job}; use mode = "ddp", '
                 "or run one rank"
             )
 
-    def _sizes(self, world_size: int, job: str) -> tuple[int, int, int]:
-        sizes = {
-            "data.size": self.data.size,
-            "pipeline.stage_count": self._stages(),
-            "tensor.size": self.tensor.size,
-        }
-        given = {key: size for key, size in sizes.items() if size}
+    def _sizes(self, world_size: int, job: str) -> dict[str, int]:
+        given = self._given_sizes()
         product = math.prod(given.values())
         # What is left over goes to the replicas, or else to a pipeline that is enabled without a size.
         open_pipeline = self.pipeline.enabled and not self.pipeline.stage_count
@@ -215,16 +216,15 @@ class ParallelConfig(Table):
             ranks = f"{product}" if open_key in given else f"a multiple of {product}"
             raise ConfigError(
                 f"{terms} needs {ranks} rank{'s' * (product != 1)}, which does not match {named}; "
-                f"run {ranks}, or change a size so that data.size x stage_count x tensor.size = {world_size}"
+                f"run {ranks}, or change a size so that {' x '.join(AXES.values())} = {world_size}"
             )
-        given.setdefault(open_key, world_size // product)
-        data, stages, tensor = (given.get(key, 1) for key in sizes)
-        if self.pipeline.enabled and stages == 1:
+        sizes = dict.fromkeys(AXES.values(), 1) | {open_key: world_size // product} | given
+        if self.pipeline.enabled and sizes["pipeline.stage_count"] == 1:
             raise ConfigError(
                 f"{self._quote('pipeline.enabled')} contradicts a stage_count of 1; set "
                 "parallel.pipeline.stage_count to 2 or more, or leave enabled out"
             )
-        return data, stages, tensor
+        return sizes
 
     def _shard_size(self, data: int) -> int:
         shards = self.fsdp.shard_size or data
@@ -234,3 +234,6 @@ class ParallelConfig(Table):
                 f"give a divisor of {data}, or leave shard_size out"
             )
         return shards
+
+
+_DEFAULT = ParallelConfig()

@@ -1,12 +1,11 @@
-"""Slurm's host lists, and where the tasks of a job step meet."""
+"""Slurm's host lists, and the rendezvous of a job step."""
 
 import itertools
 import re
-import socket
-import subprocess
 from collections.abc import Iterator, Mapping
 
 from oarlock.errors import ConfigError
+from oarlock.system.slurm import node_address as node_address
 
 # Step ids from here up stand for the batch script and salloc's shell, which are not one task of many.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -53,7 +52,7 @@ def tasks_on_node(environ: Mapping[str, str]) -> int | None:
     return nodes[int(node)] if node.isdecimal() and int(node) < len(nodes) else None
 
 
-def meeting_place(environ: Mapping[str, str]) -> tuple[str, int] | None:
+def rendezvous_endpoint(environ: Mapping[str, str]) -> tuple[str, int] | None:
     """The step's first node, and a port that differs between the jobs and steps which may share it."""
     lists = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     hosts = next((expand_hosts(environ[name]) for name in lists if environ.get(name)), None)
@@ -67,17 +66,4 @@ def meeting_place(environ: Mapping[str, str]) -> tuple[str, int] | None:
     return hosts[0], 20000 + (job * 97 + step) % 9000
 
 
-def node_address(name: str) -> str:
-    """How to reach a node. Its Slurm name need not be a host name; then only Slurm knows its address."""
-    try:
-        socket.getaddrinfo(name, None)
-    except OSError:
-        try:
-            answer = subprocess.run(
-                ["scontrol", "show", "node", name], capture_output=True, text=True, timeout=30
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            return name
-        if address := re.search(r"\bNodeAddr=(\S+)", answer.stdout):
-            return address[1]
-    return name
+meeting_place = rendezvous_endpoint

@@ -6,6 +6,7 @@ import json
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
@@ -59,22 +60,21 @@ class Table:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
-        return cls(**_arguments(cls, settings))
+        return cls(**cls._arguments(settings))
 
-    def settings(self) -> Settings:
-        """The values that are not the defaults."""
-        return dict(_changed(self))
+    @classmethod
+    def _arguments(cls, settings: Settings, prefix: str = "") -> dict[str, Any]:
+        arguments = {}
+        for field in dataclasses.fields(cls):
+            kind: Any = field.type
+            if _is_table(kind):
+                arguments[field.name] = kind(**kind._arguments(settings, f"{prefix}{field.name}."))
+            else:
+                arguments[field.name] = settings.get(prefix + field.name, field.default)
+        return arguments
 
     def value_of(self, key: str) -> Any:
-        value: Any = self
-        for name in key.split("."):
-            value = getattr(value, name)
-        return value
-
-    def normalize(self) -> None:
-        """Checks what the constructor was given, which may have mappings in place of tables."""
-        for name, value in _arguments(type(self), self.parse(vars(self))).items():
-            object.__setattr__(self, name, value)
+        return attrgetter(key)(self)
 
 
 def show(value: object) -> str:
@@ -103,27 +103,6 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Table)
-
-
-def _arguments(table: type[Table], settings: Settings, prefix: str = "") -> dict[str, Any]:
-    arguments = {}
-    for field in dataclasses.fields(table):
-        kind: Any = field.type
-        key = prefix + field.name
-        if _is_table(kind):
-            arguments[field.name] = kind(**_arguments(kind, settings, f"{key}."))
-        else:
-            arguments[field.name] = settings.get(key, field.default)
-    return arguments
-
-
-def _changed(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for field in dataclasses.fields(table):
-        value = getattr(table, field.name)
-        if isinstance(value, Table):
-            yield from _changed(value, f"{prefix}{field.name}.")
-        elif value != field.default:
-            yield prefix + field.name, value
 
 
 def _convert(key: str, given: Any, kind: Any) -> Any:

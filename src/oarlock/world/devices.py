@@ -1,4 +1,4 @@
-"""Puts a rank on its device. The choices themselves are made in `oarlock.config.devices`."""
+"""Which device, backend and thread count a rank gets."""
 
 import os
 
@@ -6,13 +6,6 @@ import torch
 import torch.distributed as dist
 
 from oarlock.config import Runtime
-from oarlock.config.devices import (
-    BACKEND_OF_DEVICE,
-    choose_backend,
-    choose_device_index,
-    choose_device_type,
-    threads_per_rank,
-)
 from oarlock.errors import ConfigError
 from oarlock.system.cpu import physical_cores, usable_cores
 
@@ -27,11 +20,10 @@ def choose_device(runtime: Runtime, device: DeviceLike, backend: str | None) -> 
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f'device={device!r} is not valid; give one such as "cpu" or "cuda:0"') from error
     # Looking for an accelerator wakes its driver, which a job on the CPU can do without.
-    accelerator = None if asked or backend else torch.accelerator.current_accelerator(check_available=True)
-    kind = choose_device_type(
-        asked.type if asked else None, backend, accelerator.type if accelerator else None, runtime.world_size
+    found = None if asked or backend else torch.accelerator.current_accelerator(check_available=True)
+    kind, backend = choose_pair(
+        asked.type if asked else None, backend, found.type if found else None, runtime.world_size
     )
-    backend = backend or BACKEND_OF_DEVICE[kind]
     if not dist.is_backend_available(backend):
         raise ConfigError(
             f"this build of PyTorch ({torch.__version__}) has no {backend} for {kind} devices; "
@@ -44,7 +36,73 @@ def choose_device(runtime: Runtime, device: DeviceLike, backend: str | None) -> 
     return torch.device(kind, index), backend
 
 
-def occupy(device: torch.device, runtime: Runtime) -> None:
+def choose_backend(argument: str | None, configured: str) -> str | None:
+    """The backend that the user asked for, if any."""
+    asked = "auto" if argument is None else str(argument).lower()
+    if asked not in (known := ("auto", *dist.Backend.backend_capability)):
+        raise ConfigError(f"backend={argument!r} is not valid; give one of {', '.join(known)}")
+    chosen = {asked, configured} - {"auto"}
+    if len(chosen) > 1:
+        raise ConfigError(
+            f'backend={argument!r} contradicts parallel.data.backend = "{configured}"; leave one of them out'
+        )
+    return chosen.pop() if chosen else None
+
+
+def choose_pair(
+    kind: str | None, backend: str | None, accelerator: str | None, ranks: int
+) -> tuple[str, str]:
+    """A device type and a backend that fit. `accelerator` is the type that this machine has, if any."""
+    # An extension, such as Ascend's, adds to both tables when it is imported.
+    defaults, drives = dist.Backend.default_device_backend_map, dist.Backend.backend_capability
+    if kind is None and backend:
+        kind = next(iter(drives[backend]), "cpu")
+    elif kind is None:
+        # No collective takes MPS tensors, so several ranks on a Mac share the CPU.
+        kind = accelerator if accelerator in defaults and not (accelerator == "mps" and ranks > 1) else "cpu"
+    if kind not in defaults:
+        raise ConfigError(f"device={kind!r} is not supported; give one of {', '.join(defaults)}")
+    if backend and backend != "gloo" and kind not in drives[backend]:
+        raise ConfigError(
+            f"the backend {backend} cannot drive device={kind!r}; use {defaults[kind]}, "
+            "or leave the backend out"
+        )
+    return kind, backend or defaults[kind]
+
+
+def choose_device_index(kind: str, asked: int | None, runtime: Runtime, count: int) -> int:
+    """The accelerator of this rank, among the `count` that it can see."""
+    has = f"this process sees {count} {kind} device{'s' * (count != 1)}"
+    if asked is not None:
+        if asked >= count:
+            raise ConfigError(f"device index {asked} is out of range: {has}; choose a lower index")
+        return asked
+    if count == 1 and runtime.scheduler == "slurm":
+        return 0  # `srun --gpus-per-task=1` shows each task only its own.
+    local_size = runtime.local_world_size or 0
+    if local_size > count or runtime.local_rank >= count:
+        needs = (
+            f"{local_size} local rank{'s each need' if local_size > 1 else ' needs'} a device"
+            if local_size > count
+            else f"local rank {runtime.local_rank} needs device index {runtime.local_rank}"
+        )
+        raise ConfigError(
+            f'{needs}, but {has}; start fewer ranks on this host, or use the CPU with device="cpu" '
+            'or parallel.data.backend = "gloo"'
+        )
+    return runtime.local_rank
+
+
+def threads_per_rank(runtime: Runtime, usable: int, physical: int) -> int:
+    """Divides a host's cores. `usable` counts the processors that this process may run on."""
+    ranks = runtime.local_world_size or runtime.world_size
+    if runtime.scheduler:
+        # Schedulers pin each task to its own share.
+        return max(1, min(usable, physical // ranks))
+    return max(1, min(usable, physical) // ranks)
+
+
+def use_device(device: torch.device, runtime: Runtime) -> None:
     if device.type == "cpu":
         _share_cores(runtime)
     elif device.type != "mps":

@@ -47,19 +47,19 @@ class World:
         if _active is not None:
             _active.close()  # Its group is gone, but it may have work to finish.
         _active = self
-        # Registered after the transport's hook, so that it runs while the groups are still whole.
+        # Registered after the transport's hook, so that it runs while the groups still work.
         atexit.unregister(_leave_at_exit)
         atexit.register(_leave_at_exit)
 
     @property
     def mesh(self) -> DeviceMesh:
         """The ranks along the axes "data", "pipeline" and "tensor"."""
-        return self._meshes.whole
+        return self._meshes.world
 
     @property
     def shard_mesh(self) -> DeviceMesh:
         """What `fully_shard` takes: the "data" axis, split into "replicate" and "shard" by a `shard_size`."""
-        return self._meshes.shards
+        return self._meshes.fsdp
 
     def print(self, *values: object, **options: Any) -> None:
         """`print`, on rank 0 only, and flushed."""

@@ -1,4 +1,4 @@
-"""The store on which ranks meet, and the check that they mean the same job."""
+"""How ranks find each other: the job's store, a check that they mean one job, and Gloo's interface."""
 
 import json
 import math
@@ -9,21 +9,23 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from socket import gethostname
 
 import torch.distributed as dist
 
-from oarlock.config import ParallelConfig, Runtime, slurm
+from oarlock.config import Runtime
 from oarlock.config.address import join_endpoint
-from oarlock.config.meeting import FileMeeting, Meeting
+from oarlock.config.environment import FileRendezvous, Rendezvous, TcpRendezvous
 from oarlock.config.tables import show
 from oarlock.errors import CollectiveError, ConfigError
 from oarlock.monitor.activity import Wait, add_source
 from oarlock.monitor.waits import JOINING
+from oarlock.system import network, slurm
 from oarlock.system.dns import without_dns
 
-# Kept until exit. Were rank 0 to stop serving at close(), a faster rank's next init() could meet the
+# Kept until exit. Were rank 0 to stop serving at close(), a faster rank's next init() could reach the
 # old server, and a slower rank could lose it in the middle of this one.
-_opened: dict[tuple[int, Meeting], dist.Store] = {}
+_opened: dict[tuple[int, Rendezvous], dist.Store] = {}
 
 _joining: list[Wait] = []
 add_source(_joining.copy)
@@ -31,38 +33,37 @@ add_source(_joining.copy)
 
 def job_store(runtime: Runtime, given: dist.Store | None, timeout: timedelta) -> dist.Store:
     """A store without keys from an earlier `init()` or an earlier attempt."""
-    if given is None and runtime.meeting is None:
-        return dist.HashStore()
     if given is None:
-        assert runtime.meeting is not None
-        key = os.getpid(), runtime.meeting  # A forked child cannot share its parent's connection.
+        if runtime.rendezvous is None:
+            return dist.HashStore()
+        key = os.getpid(), runtime.rendezvous  # A forked child cannot share its parent's connection.
         if key not in _opened:
-            _opened[key] = _open(runtime.meeting, runtime, timeout)
+            _opened[key] = _open(runtime.rendezvous, runtime, timeout)
         given = _opened[key]
     # torchrun keeps one store over its restarts. Only on one host do all ranks count those alike.
     one_host = runtime.local_world_size == runtime.world_size
     prefix = f"oarlock/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '') if one_host else ''}"
-    visit = given.add(f"{prefix}/visits/{runtime.global_rank}", 1)
-    return dist.PrefixStore(f"{prefix}/{visit}", given)
+    count = given.add(f"{prefix}/inits/{runtime.global_rank}", 1)
+    return dist.PrefixStore(f"{prefix}/{count}", given)
 
 
-def _open(meeting: Meeting, runtime: Runtime, timeout: timedelta) -> dist.Store:
-    if isinstance(meeting, FileMeeting):
-        return dist.FileStore(meeting.path)
-    host = slurm.node_address(meeting.host) if runtime.scheduler else meeting.host
-    serves = runtime.global_rank == 0 and not meeting.served
+def _open(rendezvous: Rendezvous, runtime: Runtime, timeout: timedelta) -> dist.Store:
+    if isinstance(rendezvous, FileRendezvous):
+        return dist.FileStore(rendezvous.path)
+    host = slurm.node_address(rendezvous.host) if runtime.scheduler else rendezvous.host
+    serves = runtime.global_rank == 0 and not rendezvous.served
     try:
         with without_dns(host):
             return dist.TCPStore(
                 host,
-                meeting.port,
+                rendezvous.port,
                 is_master=serves,
                 timeout=timeout,
                 wait_for_workers=False,
                 multi_tenant=True,
             )
     except dist.DistError as error:
-        place, reason = join_endpoint(host, meeting.port), str(error).partition("\n")[0]
+        place, reason = join_endpoint(host, rendezvous.port), str(error).partition("\n")[0]
         if serves:
             raise ConfigError(
                 f"rank 0 cannot listen at {place}; choose another MASTER_PORT ({reason})"
@@ -76,10 +77,10 @@ def _open(meeting: Meeting, runtime: Runtime, timeout: timedelta) -> dist.Store:
 def agree_on_config(store: dist.Store, runtime: Runtime, backend: str, timeout: timedelta) -> None:
     """Raises the same error on every rank if their configs differ. The traffic is linear in the ranks."""
     rank, size = runtime.global_rank, runtime.world_size
-    store.set(f"config/{rank}", json.dumps(runtime.config.settings() | {"data.backend": backend}))
+    store.set(f"config/{rank}", json.dumps(runtime.config.compared() | {"data.backend": backend}))
     keys = [f"config/{member}" for member in range(size)]
     try:
-        with _seen_joining(rank, size):
+        with _reported_as_joining(rank, size):
             if rank == 0:
                 _wait(store, keys, timeout)
                 store.set("verdict", _disagreement([store.get(key) for key in keys]))
@@ -96,7 +97,7 @@ def agree_on_config(store: dist.Store, runtime: Runtime, backend: str, timeout: 
 
 
 @contextmanager
-def _seen_joining(rank: int, size: int) -> Iterator[None]:
+def _reported_as_joining(rank: int, size: int) -> Iterator[None]:
     """Lets the launcher tell who has not reached `init()`, and end a job whose missing rank has exited."""
     members, thread = tuple(range(size)), threading.get_ident()
     others = members[:rank] + members[rank + 1 :]
@@ -129,14 +130,44 @@ def _absent(store: dist.Store, keys: list[str], timeout: timedelta) -> str:
 
 
 def _disagreement(texts: list[bytes]) -> str:
-    configs = {text: ParallelConfig.from_settings(json.loads(text)) for text in set(texts)}
     usual = Counter(texts).most_common(1)[0][0]
-    for text in dict.fromkeys(texts):
-        if differences := configs[usual].differences(configs[text]):
-            listed = "; ".join(
-                f"parallel.{key} is {show(ours)} on rank {texts.index(usual)} "
-                f"but {show(theirs)} on rank {texts.index(text)}"
-                for key, (ours, theirs) in differences.items()
-            )
-            return f"the ranks' configs differ: {listed}. Give every rank the same config"
-    return ""
+    odd = next((text for text in texts if text != usual), usual)
+    ours, theirs = json.loads(usual), json.loads(odd)
+    listed = "; ".join(
+        f"parallel.{key} is {show(ours.get(key))} on rank {texts.index(usual)} "
+        f"but {show(theirs.get(key))} on rank {texts.index(odd)}"
+        for key in ours | theirs
+        if ours.get(key) != theirs.get(key)
+    )
+    return listed and f"the ranks' configs differ: {listed}. Give every rank the same config"
+
+
+@contextmanager
+def reachable_interface(store: dist.Store, runtime: Runtime) -> Iterator[None]:
+    """Sets GLOO_SOCKET_IFNAME if need be. The body has to wait for every rank.
+
+    Gloo advertises what the host's name resolves to, and on Debian that is 127.0.1.1. The better choice is
+    the interface that leads to rank 0's host, or on that host itself, to one of the others.
+    """
+    rendezvous = runtime.rendezvous
+    if not isinstance(rendezvous, TcpRendezvous) or runtime.local_world_size == runtime.world_size:
+        yield
+        return
+    ours = _routable_towards(slurm.node_address(rendezvous.host) if runtime.scheduler else rendezvous.host)
+    if ours:
+        store.set("routable", ours)
+    yield
+    if (
+        "GLOO_SOCKET_IFNAME" in os.environ
+        or not store.check(["routable"])
+        or _routable_towards(gethostname())
+    ):
+        return
+    ours = ours or _routable_towards(store.get("routable").decode())
+    if ours and (interface := network.interface_of(ours)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+def _routable_towards(host: str) -> str | None:
+    address = network.address_towards(host)
+    return None if address is None or network.is_loopback(address) else address

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oarlock.config import Layout, load_config, resolve
+from oarlock.config import Topology, load_config, resolve
 
 sizes = st.integers(1, 5)
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -19,7 +19,7 @@ def test_the_middle_stage_of_the_second_replica():
 @seeded
 @given(sizes, sizes, sizes)
 def test_the_groups_of_each_axis_partition_the_world(replicas, stages, tensor):
-    places = list(Layout(replicas, stages, tensor))
+    places = list(Topology(data=replicas, pipeline=stages, tensor=tensor))
     for name, size in (("data_parallel", replicas), ("pipeline", stages), ("tensor_parallel", tensor)):
         groups = [getattr(place, f"{name}_group_ranks") for place in places]
         assert all(rank in group and len(group) == size for rank, group in enumerate(groups))
@@ -30,7 +30,7 @@ def test_the_groups_of_each_axis_partition_the_world(replicas, stages, tensor):
 @seeded
 @given(sizes, sizes, sizes)
 def test_ranks_are_replica_major_and_neighbours_follow_the_pipeline(replicas, stages, tensor):
-    for rank, place in enumerate(Layout(replicas, stages, tensor)):
+    for rank, place in enumerate(Topology(data=replicas, pipeline=stages, tensor=tensor)):
         stage = place.pipeline_stage_id
         assert rank == (place.data_parallel_rank * stages + stage) * tensor + place.tensor_parallel_rank
         line = [None, *place.pipeline_group_ranks, None]
@@ -39,6 +39,6 @@ def test_ranks_are_replica_major_and_neighbours_follow_the_pipeline(replicas, st
 
 
 def test_shards_are_neighbouring_replicas():
-    replicate, shard = Layout(4, 1, 2).data.split(2)
-    assert [list(group) for group in shard.groups()] == [[0, 2], [1, 3], [4, 6], [5, 7]]
-    assert [list(group) for group in replicate.groups()] == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    split = Topology(data=4, pipeline=1, tensor=2).split("data", "replicate", "shard", 2)
+    assert [list(group) for group in split.groups("shard")] == [[0, 2], [1, 3], [4, 6], [5, 7]]
+    assert [list(group) for group in split.groups("replicate")] == [[0, 4], [1, 5], [2, 6], [3, 7]]

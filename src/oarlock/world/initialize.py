@@ -7,16 +7,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from oarlock.config import ConfigSource, ParallelConfig, Runtime, load_config, resolve
-from oarlock.config.devices import DEVICE_OF_BACKEND
+from oarlock.config import ConfigSource, Runtime, load_config, resolve
 from oarlock.config.tables import show
 from oarlock.errors import ConfigError
 from oarlock.transport import use_shared_memory
 from oarlock.world.bridge import hand_to_launcher
-from oarlock.world.devices import DeviceLike, choose_device, occupy
-from oarlock.world.interface import reachable_interface
+from oarlock.world.devices import DeviceLike, choose_device, use_device
 from oarlock.world.mesh import Meshes
-from oarlock.world.stores import agree_on_config, job_store
+from oarlock.world.rendezvous import agree_on_config, job_store, reachable_interface
 from oarlock.world.world import World, active_world
 
 
@@ -34,11 +32,11 @@ def init(
 
     Works under `oarlock run`, torchrun, srun and mpirun, alone, or with a `store`, `rank` and `world_size`.
     If the config asks for several ranks and nothing has started them, the script starts over on that many.
-    A second call returns the same world, and a default process group that the script made is adopted.
+    A second call returns the same world, and a default process group that the script made is used as it is.
 
     Args:
         config: A `ParallelConfig`, a mapping shaped like the `[parallel]` table, or a TOML file's path.
-        backend: "gloo", "nccl" or "xccl". By default it follows the device.
+        backend: One that PyTorch knows, such as "gloo" or "nccl". By default it follows the device.
         store: Any c10d store, in place of MASTER_ADDR and MASTER_PORT.
         rank: In place of RANK.
         world_size: In place of WORLD_SIZE.
@@ -48,31 +46,32 @@ def init(
     limit = _as_timedelta(timeout)
     if store is not None and not isinstance(store, dist.Store):
         raise ConfigError(f"store={store!r} is not valid; give a c10d store, such as a TCPStore or FileStore")
-    if dist.is_initialized():
+    if scripts_group := dist.group.WORLD:
         _check_against_group(store, rank, world_size)
         if world := active_world():
             return _same_world(world, config, backend, device, limit)
-        return _adopt_group(load_config(config, os.environ), backend, device, limit)
+        store, rank, world_size = scripts_group.get_group_store(), dist.get_rank(), dist.get_world_size()
 
     asked = load_config(config, os.environ)
     runtime = resolve(asked, os.environ, rank=rank, world_size=world_size, has_store=store is not None)
-    chosen, backend = choose_device(runtime, device, backend)
+    chosen, backend = (_fit_group if scripts_group else choose_device)(runtime, device, backend)
     if runtime.is_local_bridge:
         hand_to_launcher(asked)
-    _note_unused(asked, runtime)
-    occupy(chosen, runtime)
-    patience = limit or dist.default_pg_timeout
-    store = job_store(runtime, store, patience)
+    for note in asked.unused() if runtime.global_rank == 0 else ():
+        print(f"oarlock: {note}", file=sys.stderr)
+    use_device(chosen, runtime)
+    store = job_store(runtime, store, limit or dist.default_pg_timeout)
     if runtime.world_size > 1:
         with reachable_interface(store, runtime):
-            agree_on_config(store, runtime, backend, patience)
+            agree_on_config(store, runtime, backend, limit or dist.default_pg_timeout)
     use_shared_memory()
-    _make_default_group(runtime, store, chosen, backend, limit)
+    if not scripts_group:
+        _make_default_group(runtime, store, chosen, backend, limit)
     meshes = Meshes(runtime, chosen.type, limit)
-    if runtime.world_size > 1:
+    if runtime.world_size > 1 and not scripts_group:
         # A rank that exits at once would cut off the ranks that Gloo is still connecting to it.
         dist.all_reduce(torch.zeros(1, device="cpu"))
-    return World(runtime, chosen, backend, meshes, owns_group=True)
+    return World(runtime, chosen, backend, meshes, owns_group=not scripts_group)
 
 
 def _as_timedelta(timeout: object) -> timedelta | None:
@@ -84,16 +83,10 @@ def _as_timedelta(timeout: object) -> timedelta | None:
     return timedelta(seconds=seconds)
 
 
-def _note_unused(config: ParallelConfig, runtime: Runtime) -> None:
-    if runtime.global_rank == 0:
-        for note in config.unused():
-            print(f"oarlock: {note}", file=sys.stderr)
-
-
 def _make_default_group(
     runtime: Runtime, store: dist.Store, device: torch.device, backend: str, timeout: timedelta | None
 ) -> None:
-    on_accelerator = backend != "gloo"
+    on_accelerator = backend != "gloo" and device.type != "cpu"
     dist.init_process_group(
         # Checkpoints and object collectives need CPU tensors to work beside the accelerator's.
         f"cpu:gloo,{device.type}:{backend}" if on_accelerator else backend,
@@ -142,27 +135,15 @@ def _same_world(
     return world
 
 
-def _adopt_group(
-    config: ParallelConfig, backend: str | None, device: DeviceLike, timeout: timedelta | None
-) -> World:
-    """Builds the world on the script's own default group, which stays the script's to destroy."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    runtime = resolve(config, os.environ, rank=rank, world_size=size, has_store=True)
+def _fit_group(runtime: Runtime, device: DeviceLike, backend: str | None) -> tuple[torch.device, str]:
+    """As `choose_device`, in a process whose default group the script has made."""
     backends = {pair.rpartition(":")[2] for pair in dist.get_backend_config().split(",")}
-    if backend is None and config.data.backend == "auto" and len(backends) == 1:
-        backend = next(iter(backends & DEVICE_OF_BACKEND.keys()), None)
+    if backend is None and runtime.config.data.backend == "auto" and len(backends) == 1:
+        (backend,) = backends
     chosen, backend = choose_device(runtime, device, backend)
     if backend not in backends:
         raise ConfigError(
             f"the script's process group runs on {dist.get_backend_config()}, not {backend}; "
             "leave init_process_group to oarlock.init()"
         )
-    _note_unused(config, runtime)
-    occupy(chosen, runtime)
-    if size > 1:
-        assert dist.group.WORLD is not None
-        patience = timeout or dist.default_pg_timeout
-        store = job_store(runtime, dist.group.WORLD.get_group_store(), patience)
-        agree_on_config(store, runtime, backend, patience)
-    use_shared_memory()
-    return World(runtime, chosen, backend, Meshes(runtime, chosen.type, timeout), owns_group=False)
+    return chosen, backend
