@@ -4,17 +4,12 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_info
 
 import oarlock
 from oarlock import Batches, CheckpointError, ConfigError
-from oarlock.data import every_sample
-
-
-@pytest.fixture
-def alone():
-    with oarlock.init() as world:
-        yield world
+from oarlock.data import Stream, every_sample
+from oarlock.data.rows import count_rows
 
 
 class Augmented:
@@ -125,6 +120,7 @@ def test_ranks_share_out_one_processs_batches_and_may_get_no_rows():
     assert [tuple(batch["x"].shape) for batch in shares[2]] == [(1, 4), (0, 4)] * 2
 
 
+@pytest.mark.filterwarnings("ignore:the loop over Batches had no batches")
 def test_a_finished_run_stays_finished_unless_it_is_given_more_epochs(alone):
     finished = Batches(range(4), 2)
     rows(finished)
@@ -184,25 +180,126 @@ def test_worker_init_fn_finds_the_users_data_set(alone):
     assert list(Batches([1], 1, num_workers=1, worker_init_fn=start, collate_fn=tuple)) == [(5,)]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield 1
+class Sometimes:
+    """Only some samples draw, and the first one that does comes late."""
 
     def __len__(self):
-        return 1
+        return 40
+
+    def __getitem__(self, index):
+        draws = [torch.rand(()).item() if index % 7 == 6 else -1, random.random() if index > 30 else -1]
+        return torch.tensor([index, *draws, np.random.randn() if index % 11 == 10 else -1])
+
+
+def test_occasional_draws_are_the_same_for_any_batch_size_and_workers(alone):
+    def read(batch_size, **options):
+        return torch.cat(list(Batches(Sometimes(), batch_size, shuffle=False, **options))).tolist()
+
+    assert read(1) == read(5) == read(40) == read(3, num_workers=2)
+    assert len({row[1] for row in read(5)}) == 1 + 5
+
+
+def test_what_collate_fn_draws_repeats_after_a_resume(alone):
+    def make():
+        def collate(samples):
+            return torch.stack(samples) + torch.rand(()) + random.random() + np.random.rand()
+
+        return Batches(Sometimes(), 3, epochs=2, collate_fn=collate)
+
+    whole = rows(make())
+    for stop in range(1, len(whole), 4):
+        before, after = make(), make()
+        rows(islice(before, stop))
+        after.load_state_dict(before.state_dict())
+        assert rows(after) == whole[stop:]
+
+
+def test_the_draws_are_fixed_for_good(alone):
+    (batch,) = Batches(Augmented(2), 2, seed=3)
+    released = [1.0, 0.0835519, 0.2875918, 0.5583705, 0.0, 0.8225822, 0.7256985, 0.0842908]
+    assert batch.flatten().tolist() == pytest.approx(released, abs=1e-6)
+
+
+def test_a_data_set_that_never_draws_is_read_a_batch_at_a_time(alone):
+    class Table(list):
+        def __getitems__(self, indices):
+            calls.append(len(indices))
+            return indices
+
+    calls = []
+    list(Batches(Table(range(12)), 4))
+    assert calls == [1, 3, 4, 4]
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_numpy_keeps_its_bit_generator_and_its_spare_normal_draw(alone, bits):
+    def noise(loop):
+        np.random.set_bit_generator(bits(1))
+        return [np.random.randn() for _ in loop]
+
+    original = np.random.get_bit_generator()
+    try:
+        assert noise(Batches(Sometimes(), 8)) == noise(range(5))
+    finally:
+        np.random.set_bit_generator(original)
+
+
+@pytest.mark.parametrize(("drop_last", "ends"), [(False, [3, 6]), (True, [2, 4])])
+def test_the_last_batch_of_an_epoch_says_so(alone, drop_last, ends):
+    batches = Batches(range(10), 4, epochs=2, drop_last=drop_last)
+    assert not batches.epoch_ended
+    assert [batches.step for _ in batches if batches.epoch_ended] == ends
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_script_with_its_own_loop_over_epochs_is_told_that_a_resume_costs_one(alone, epochs):
+    before, after = Batches(range(4), 2, epochs=epochs), Batches(range(4), 2, epochs=epochs)
+    rows(before)
+    after.load_state_dict(before.state_dict())
+    with pytest.warns(UserWarning, match=f"end of epoch {epochs - 1}.*lost one") as caught:
+        assert (rows(after), rows(after)) == ([], rows(before))
+    assert len(caught) == 1
+
+
+def test_microbatches_are_collated_alone_and_a_rank_without_rows_gets_none():
+    def read(world):
+        def pairs(samples):
+            return torch.tensor(samples + [-sample for sample in samples])
+
+        found = []
+        for data in (range(1, 8), Stream([range(1, 8)], iter)):
+            batches = list(Batches(data, 6, shuffle=False, collate_fn=pairs, collate_microbatches=True))
+            assert all(isinstance(batch, oarlock.Microbatches) for batch in batches)
+            found.append([[(part.tolist(), count_rows(part)) for part in batch] for batch in batches])
+        return found
+
+    first, second = oarlock.spawn(read, 2, config={"microbatches": 2}, timeout=120)
+    assert first == [[[([1, 2, -1, -2], 2), ([3, -3], 1)], [([7, -7], 1)]]] * 2
+    assert second == [[[([4, 5, -4, -5], 2), ([6, -6], 1)], []]] * 2
 
 
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
-        (Stream(), {}, "a stream cannot be shuffled"),
-        (iter([1]), {}, "__len__ and __getitem__"),
+        (object(), {}, "or __iter__, and this object has neither"),
+        (iter([1]), {"epochs": 2}, "can be read only once"),
+        (iter([1]), {"weights": [1]}, "weights would need a data set with __len__"),
         (DataLoader([1]), {}, "not a DataLoader"),
         ([], {}, "no samples"),
         ([1], {"batch_size": 0}, "at least 1 for batch_size, not 0"),
         ([1], {"epochs": 1.5}, "for epochs, not 1.5"),
         ([1], {"drop_last": True}, "leaves nothing"),
-        ([1], {"sampler": [0]}, "takes no sampler"),
+        ([1], {"batch_size": None}, "for batch_size, not None"),
+        ([1], {"generator": torch.Generator()}, "takes no generator"),
+        ([1], {"sampler": [0], "shuffle": True}, "shuffle=True with sampler"),
+        ([1], {"batch_sampler": [[0]]}, "batch_size with batch_sampler"),
+        ([1], {"weights": [1], "shuffle": False}, "shuffle=False with weights"),
+        ([1], {"weights": [1, 2]}, "one number for each of the 1 samples"),
+        ([1], {"weights": [0]}, "all weights are zero"),
+        ([1], {"weights": [-1]}, r"weights\[0\] is -1"),
+        ([1], {"lengths": len}, "lengths must have one number for each"),
+        ([1], {"sampler": iter([0])}, "once for each epoch"),
+        ([1], {"sampler": DistributedSampler([1], 2, 0)}, "num_replicas=2"),
         ([1], {"in_order": False}, "takes no in_order=False"),
     ],
 )

@@ -1,133 +1,138 @@
-"""Reads and collates one rank's rows of a batch, in a loader's worker or in the rank itself.
+"""Makes one rank's rows of a global batch, in a loader's worker or in the rank itself."""
 
-A data set that augments draws from the global random streams. Each sample gets streams of its own, seeded by
-its place in the epoch. So every stage of a pipeline sees the same rows, a resumed run sees what an
-undisturbed one would, the layout and the number of workers do not matter, and the training's streams stay as
-they were.
-"""
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import random
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from oarlock.data.rows import take_rows
+from oarlock.data import seeding
+from oarlock.data.rows import Microbatches, record_samples, without_rows
+
+Request = TypeVar("Request")
+Note = TypeVar("Note")
+
+
+def part_of(count: int, parts: int, index: int) -> range:
+    """One of `parts` runs of `count` rows. The first ones are a row longer where they do not divide."""
+    each, extra = divmod(count, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))
 
 
 class Share(NamedTuple):
-    """One rank's part of a global batch."""
+    """One replica's part of a global batch."""
 
-    indices: list[int]
+    items: list[Any]
+    """Keys of a data set, or samples of a stream."""
     seed: int
     """Of the first sample. Those of the others count up from it."""
     empty: bool
-    """The rank has no rows. `indices` names one sample, which only lends its structure."""
+    """The replica has no rows. `items` has one sample, which only lends its structure."""
+
+    def split(self, count: int) -> list["Share"]:
+        count = 0 if self.empty else min(count, len(self.items))
+        starts = [part_of(len(self.items), count, index).start for index in range(count)]
+        edges = pairwise([*starts, len(self.items)])
+        return [Share(self.items[start:stop], self.seed + start, False) for start, stop in edges]
 
 
-class _Stream(NamedTuple):
-    seed: Callable[[int], object]
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-    equal: Callable[[Any, Any], bool]
+class Collator:
+    """Turns a share of samples into a batch, or into `microbatches` that are each collated alone."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any] | None, microbatches: int | None) -> None:
+        self._collate_fn = collate_fn or default_collate
+        self._microbatches = microbatches
+        self._rng = seeding.PrivateRng()
+
+    def __call__(self, share: Share) -> Any:
+        if self._microbatches:
+            return Microbatches(map(self._collate, share.split(self._microbatches)))
+        batch = self._collate(share)
+        if share.empty:
+            return Microbatches() if isinstance(batch, Microbatches) else without_rows(batch)
+        return batch
+
+    def record(self, share: Share, batch: Any) -> None:
+        """Tells `forward_backward` how many samples there are. It must happen in the rank's own process."""
+        if self._microbatches:
+            for part, collated in zip(share.split(self._microbatches), batch, strict=True):
+                record_samples(collated, len(part.items))
+        elif not isinstance(batch, Microbatches):
+            record_samples(batch, 0 if share.empty else len(share.items))
+
+    def _collate(self, share: Share) -> Any:
+        if self._collate_fn is default_collate:
+            return default_collate(share.items)
+        with self._rng:
+            seeding.seed(share.seed)
+            return self._collate_fn(share.items)
 
 
-_STREAMS = (
-    # Not torch.manual_seed, which is slow and reseeds the accelerators too.
-    _Stream(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state, torch.equal),
-    _Stream(random.seed, random.getstate, random.setstate, lambda a, b: bool(a == b)),
-    # The offset keeps NumPy's Mersenne Twister from repeating torch's.
-    _Stream(
-        lambda seed: np.random.seed((seed + 2**31) % 2**32),
-        np.random.get_state,
-        np.random.set_state,
-        lambda a, b: bool(a[2:] == b[2:] and np.array_equal(a[1], b[1])),
-    ),
-)
+class Loader(Generic[Request]):
+    """Calls `work` for each request, in turn in the workers of a DataLoader that has these `options`."""
 
-
-class Loader:
-    """A DataLoader, with its workers, that is told at each epoch which shares to read."""
-
-    def __init__(self, dataset: Any, workers_seed: int, **options: Any) -> None:
-        reader = _Reader(
-            dataset, options.pop("collate_fn", None) or default_collate, options.pop("worker_init_fn", None)
-        )
+    def __init__(self, work: Callable[[Request], Any], dataset: Any, seed: int, **options: Any) -> None:
+        self._work = _Work(work, dataset, options.pop("worker_init_fn", None))
         self._sampler = _Sampler()
         self._loader = DataLoader(
-            reader,
+            self._work,
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_unchanged,
-            worker_init_fn=reader.start_worker,
-            # Without one of its own, a loader draws from the global stream whenever an epoch starts.
-            generator=torch.Generator().manual_seed(workers_seed),
+            worker_init_fn=self._work.start_worker,
+            # Without one of its own, a loader draws from the global generator whenever an epoch starts.
+            generator=torch.Generator().manual_seed(seed),
             **options,
         )
 
-    def read(self, shares: Iterator[Share]) -> Iterator[Any]:
-        self._sampler.shares = shares
-        return iter(self._loader)
+    def run(self, requests: Iterator[tuple[Request, Note]]) -> Iterator[tuple[Request, Note, Any]]:
+        """Each request, its note, which stays in this process, and its result."""
+        if not (self._loader.num_workers or self._loader.pin_memory):
+            for request, note in requests:
+                yield request, note, self._work[request]
+            return
+        sent: deque[tuple[Request, Note]] = deque()
+
+        def send() -> Generator[Request, None, None]:
+            for pair in requests:
+                sent.append(pair)
+                yield pair[0]
+
+        # Left open, it would be part of a cycle that keeps persistent workers alive.
+        with closing(send()) as self._sampler.requests:
+            for result in self._loader:
+                yield *sent.popleft(), result
 
 
 class _Sampler:
-    shares: Iterator[Share]
+    requests: Iterator[Any]
 
-    def __iter__(self) -> Iterator[Share]:
-        return self.shares
+    def __iter__(self) -> Iterator[Any]:
+        return self.requests
 
 
-class _Reader(Dataset[Any]):
-    """The data set that the DataLoader sees: its keys are shares, and its items whole batches."""
+class _Work(Dataset[Any]):
+    """The data set that the DataLoader sees: its keys are requests."""
 
     def __init__(
-        self,
-        dataset: Any,
-        collate: Callable[[list[Any]], Any],
-        worker_init: Callable[[int], None] | None,
+        self, work: Callable[[Any], Any], dataset: Any, worker_init: Callable[[int], None] | None
     ) -> None:
-        self.dataset = dataset
-        self.collate = collate
-        self.worker_init = worker_init
+        self._work = work
+        self._dataset = dataset
+        self._worker_init = worker_init
 
     def start_worker(self, worker_id: int) -> None:
         # Users' code expects to find its own data set there. The class refuses plain assignment.
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        if self.worker_init is not None:
-            self.worker_init(worker_id)
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._worker_init is not None:
+            self._worker_init(worker_id)
 
-    def __getitem__(self, share: Share) -> Any:
-        before = [stream.get_state() for stream in _STREAMS]
-        try:
-            batch = self.collate(self._samples(share))
-        finally:
-            for stream, state in zip(_STREAMS, before, strict=True):
-                stream.set_state(state)
-        return take_rows(batch, 0, 0) if share.empty else batch
-
-    def _samples(self, share: Share) -> Any:
-        for stream in _STREAMS:
-            stream.seed(share.seed)
-        fresh = [stream.get_state() for stream in _STREAMS]
-        samples = self._fetch(share.indices[:1])
-        if not (isinstance(samples, list) and len(samples) == 1):
-            return self._fetch(share.indices)  # Its __getitems__ makes whole batches, which cannot be joined.
-        # Seeding costs more than reading a small sample, so the first shows which streams need it.
-        drawn = [s for s, state in zip(_STREAMS, fresh, strict=True) if not s.equal(state, s.get_state())]
-        if not drawn:
-            return samples + self._fetch(share.indices[1:])
-        for seed, index in enumerate(share.indices[1:], share.seed + 1):
-            for stream in drawn:
-                stream.seed(seed)
-            samples += self._fetch([index])
-        return samples
-
-    def _fetch(self, indices: list[int]) -> Any:
-        if indices and (fetch_many := getattr(self.dataset, "__getitems__", None)):
-            return fetch_many(indices)
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, request: Any) -> Any:
+        return self._work(request)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,0 +1,110 @@
+"""A Hugging Face `IterableDataset` as a stream.
+
+Its own `shard()` and `state_dict()` change the samples of some pipelines: a divided `take` takes other ones,
+and a shuffle buffer is lost at a resume. No public name tells those apart, so this looks at the private chain
+of steps. With a step that it does not know, it reads the data set whole and resumes by skipping.
+"""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.data.fingerprint import fingerprint
+from oarlock.data.stream import Opened, Shards, Stream
+from oarlock.errors import ConfigError
+
+_PLAIN = {
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "FormattedExamplesIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
+_INTERLEAVING = {"CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"}
+_DIVISIBLE = _PLAIN | _INTERLEAVING | {"BufferShuffledExamplesIterable", "InterleavedShardsExamplesIterable"}
+_RESUMABLE = (
+    _PLAIN | _INTERLEAVING | {"SkipExamplesIterable", "TakeExamplesIterable", "RepeatExamplesIterable"}
+)
+
+
+def is_streaming_dataset(dataset: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    return isinstance(dataset, getattr(datasets, "IterableDataset", ()))
+
+
+class HuggingFaceShards(Shards):
+    may_have_state = True
+
+    def __init__(self, dataset: Any) -> None:
+        if getattr(dataset, "_distributed", None) is not None:
+            raise ConfigError(
+                "Batches divides a data set among the ranks itself; leave out split_dataset_by_node"
+            )
+        self._steps = list(_steps(getattr(dataset, "_ex_iterable", None)))
+        count = dataset.num_shards if all(map(_is_divisible, self._steps)) else 1
+        super().__init__(Stream(range(max(count, 1)), iter))
+        self.dataset = dataset
+        self._resumable = all(type(step).__name__ in _RESUMABLE for step in self._steps)
+
+    def name(self, index: int) -> str:
+        files = list(
+            dict.fromkeys(_files(_sources(_steps(getattr(self._piece(index), "_ex_iterable", None)))))
+        )
+        listed = f" ({', '.join(files[:3])}{', ...' if len(files) > 3 else ''})" if files else ""
+        return f"{f'shard {index} of ' if self.count > 1 else ''}the Hugging Face data set{listed}"
+
+    def open(self, index: int, epoch: int, state: Any, *, midway: bool) -> Opened:
+        piece = self._piece(index)
+        if not self._resumable:
+            return iter(piece), None
+        if midway and state is not None:
+            piece.load_state_dict(copy.deepcopy(state))
+        return iter(piece), piece.state_dict
+
+    def _piece(self, index: int) -> Any:
+        # The steps keep their position in themselves, so two passes must not share them.
+        if self.count == 1:
+            return copy.deepcopy(self.dataset)
+        piece = self.dataset.shard(self.count, index)
+        for step in _steps(piece._ex_iterable):
+            # After shuffling or mixing Parquet files it would sleep for 5 seconds, here for every shard.
+            step._sleep_on_threads_shutdown = False
+        return piece
+
+    def _fingerprint(self) -> int:
+        return fingerprint(_sources(iter(self._steps)), objects=True)
+
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
+    for inner in [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ()):
+        yield from _steps(inner)
+
+
+def _is_divisible(step: Any) -> bool:
+    """Whether its shards together have the samples of the whole."""
+    return (
+        type(step).__name__ in _DIVISIBLE
+        and not getattr(step, "with_indices", False)
+        and not getattr(step, "drop_last_batch", False)
+        # The others stop, or repeat a source, when one runs out, which each shard would do for itself.
+        and getattr(step, "stopping_strategy", None) in (None, "all_exhausted_without_replacement")
+    )
+
+
+def _sources(steps: Iterator[Any]) -> list[Any]:
+    """The lists among a reader's arguments are what its shards are made of."""
+    values = (value for step in steps for value in getattr(step, "kwargs", {}).values())
+    return [value for value in values if isinstance(value, list)]
+
+
+def _files(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield str(value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _files(item)

@@ -1,0 +1,9 @@
+import pytest
+
+import oarlock
+
+
+@pytest.fixture
+def alone():
+    with oarlock.init() as world:
+        yield world

@@ -1,0 +1,129 @@
+import json
+from itertools import islice
+
+import pytest
+
+import oarlock
+from oarlock import Batches, CheckpointError, ConfigError, OarlockError
+from oarlock.data import huggingface
+
+datasets = pytest.importorskip("datasets")
+
+SIZES = {"a": [700, 3, 410, 90, 250], "b": [30, 900, 5]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    numbers = iter(range(10**6))
+    for name, sizes in SIZES.items():
+        for index, size in enumerate(sizes):
+            lines = (json.dumps({"n": number}) + "\n" for number in islice(numbers, size))
+            (folder / f"{name}{index}.jsonl").write_text("".join(lines))
+    return folder
+
+
+def load(folder, pattern):
+    files = sorted(map(str, folder.glob(f"{pattern}*.jsonl")))
+    return datasets.IterableDataset.from_json(files, cache_dir=str(folder / "cache"), chunksize=2000)
+
+
+def generate(shards):
+    for shard in shards:
+        yield from ({"n": number} for number in shard)
+
+
+def mix(a, b, **options):
+    return datasets.interleave_datasets([a, b], **options)
+
+
+def twice(batch):
+    return {"n": [number + more for number in batch["n"] for more in (0, 10**6)]}
+
+
+# Each with the number of shards that it is divided into.
+PIPELINES = {
+    "map and filter": (5, lambda a, b: a.map(lambda x: {"n": 2 * x["n"]}).filter(lambda x: x["n"] % 3)),
+    "batched": (5, lambda a, b: a.map(twice, batched=True, batch_size=37).with_format("torch")),
+    "shuffled": (5, lambda a, b: a.shuffle(seed=1, buffer_size=50)),
+    "joined": (8, lambda a, b: datasets.concatenate_datasets([a, b])),
+    "generated": (
+        2,
+        lambda a, b: datasets.IterableDataset.from_generator(
+            generate, gen_kwargs={"shards": [range(1200), range(2000, 2100)]}
+        ).map(twice, batched=True, batch_size=37),
+    ),
+    "mixed": (3, lambda a, b: mix(a, b, stopping_strategy="all_exhausted_without_replacement")),
+    "mixed until one ends": (1, lambda a, b: mix(a.filter(lambda x: x["n"] % 5), b).map(twice, batched=True)),
+    "oversampled": (
+        1,
+        lambda a, b: mix(a, b, probabilities=[0.4, 0.6], seed=1, stopping_strategy="all_exhausted"),
+    ),
+    "skip and take": (1, lambda a, b: a.skip(100).take(1200)),
+    "repeated": (1, lambda a, b: b.repeat(3)),
+    "indices": (1, lambda a, b: a.map(lambda x, index: {"n": index}, with_indices=True)),
+}
+
+
+def numbers(batches):
+    return [batch["n"].tolist() for batch in batches]
+
+
+@pytest.mark.filterwarnings("error:.*other samples")
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_pipeline_gives_its_own_samples_and_resumes_exactly(alone, folder, tmp_path, name):
+    shards, pipeline = PIPELINES[name]
+
+    def make():
+        return pipeline(load(folder, "a"), load(folder, "b"))
+
+    assert huggingface.HuggingFaceShards(make()).count == shards
+    whole = numbers(Batches(make(), 100))
+    assert sorted(n for batch in whole for n in batch) == sorted(int(sample["n"]) for sample in make())
+    seen = []
+    while len(seen) < len(whole):
+        batches = Batches(make(), 100)
+        oarlock.load(tmp_path, batches, missing_ok=True)
+        seen += numbers(islice(batches, 6))
+        oarlock.save(tmp_path, batches)
+    assert seen == whole
+
+
+def test_a_resume_does_not_map_again_what_came_before_the_buffer(alone, folder):
+    mapped = []
+    dataset = load(folder, "[ab]").skip(1).map(lambda sample: mapped.append(1) or sample)
+    before, after = Batches(dataset, 100), Batches(dataset, 100)
+    numbers(islice(before, 22))
+    after.load_state_dict(before.state_dict())
+    mapped.clear()
+    assert sum(map(len, numbers(after))) == 2387 - 2200
+    assert len(mapped) == 2387 - 2048
+
+
+def test_ranks_and_workers_divide_the_shards(folder):
+    def run(world, workers):
+        dataset = load(folder, "a").map(lambda sample: {"reader": world.rank})
+        batches = list(Batches(dataset, 64, num_workers=workers))
+        return numbers(batches), {reader for batch in batches for reader in batch["reader"].tolist()}
+
+    ((whole, _),) = oarlock.spawn(run, 1, 0, timeout=200)
+    (first, readers), (second, more) = oarlock.spawn(run, 2, 2, timeout=200)
+    assert [a + b for a, b in zip(first, second, strict=True)] == whole
+    assert readers | more == {0, 1}
+
+
+def test_other_files_a_torn_file_and_a_data_set_that_is_already_divided(alone, folder, tmp_path):
+    before = Batches(load(folder, "a[012]"), 8)
+    next(iter(before))
+    with pytest.raises(CheckpointError, match="the list of shards was"):
+        Batches(load(folder, "a[013]"), 8).load_state_dict(before.state_dict())
+
+    (tmp_path / "c0.jsonl").write_text('{"n": 1}\n')
+    (tmp_path / "c1.jsonl").write_text('{"n": 1}\n{"n": ')
+    with pytest.raises(OarlockError, match=r"shard 1 of the Hugging Face data set \(.*c1\.jsonl\)"):
+        numbers(Batches(load(tmp_path, "c"), 8))
+
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(ConfigError, match="leave out split_dataset_by_node"):
+        Batches(split_dataset_by_node(load(folder, "a"), 0, 2), 8)
