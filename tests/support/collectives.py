@@ -43,7 +43,7 @@ def premul_sum(factor):
 
 def group_on_hosts(hosts, **options):
     """A group of all ranks that take themselves to be on `hosts[rank]`."""
-    with mock.patch.object(segment, "neighbourhood", lambda: str(hosts[dist.get_rank()])):
+    with mock.patch.object(segment, "host_id", lambda: str(hosts[dist.get_rank()])):
         return dist.new_group(**options)
 
 

@@ -62,7 +62,7 @@ class GroupRequest:
     timeout: timedelta
 
 
-Adopter = Callable[[GroupRequest, Callable[[], dist.ProcessGroup]], dist.ProcessGroup]
+GroupMaker = Callable[[GroupRequest, Callable[[], dist.ProcessGroup]], dist.ProcessGroup]
 
 _NEEDED = {
     c10d: ("_new_process_group_helper", "_world", "_register_process_group", "_unregister_process_group"),
@@ -95,10 +95,10 @@ def missing_name() -> str | None:
     return missing[0] if missing else None
 
 
-def intercept_new_groups(adopt: Adopter, renew: Callable[[dist.Store], dist.Store]) -> None:
-    """Has `adopt(request, make_stock_group)` decide on every group that is made from now on.
+def intercept_new_groups(make: GroupMaker, wrap_store: Callable[[dist.Store], dist.Store]) -> None:
+    """Has `make(request, make_stock_group)` decide on every group that is made from now on.
 
-    The store of a default group with Gloo in it first goes through `renew`.
+    The store of a default group with Gloo in it first goes through `wrap_store`.
 
     `register_backend("gloo", ...)` is ignored, and under another name PyTorch refuses what it allows
     Gloo alone. Every way to make a group ends in the helper that is wrapped here.
@@ -107,13 +107,13 @@ def intercept_new_groups(adopt: Adopter, renew: Callable[[dist.Store], dist.Stor
     signature = inspect.signature(helper)
 
     @wraps(helper)
-    def helper_with_adoption(*args: Any, **kwargs: Any) -> Any:
+    def helper_with_our_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         if given["group_rank"] is None:  # this rank is not a member
             return helper(*args, **kwargs)
         backends = c10d.BackendConfig(given["backend"]).get_device_backend_map()
         if not given["global_ranks_in_group"] and backends.get("cpu") == "gloo":
-            given["store"] = renew(given["store"])
+            given["store"] = wrap_store(given["store"])
         request = GroupRequest(
             name=given["group_name"],
             rank=given["group_rank"],
@@ -122,10 +122,10 @@ def intercept_new_groups(adopt: Adopter, renew: Callable[[dist.Store], dist.Stor
             store=given["store"],
             timeout=given["timeout"],
         )
-        group = adopt(request, lambda: helper(**given)[0])
+        group = make(request, lambda: helper(**given)[0])
         return group, c10d._world.pg_map[group][1] if isinstance(group, dist.ProcessGroup) else None
 
-    c10d._new_process_group_helper = helper_with_adoption
+    c10d._new_process_group_helper = helper_with_our_group
 
 
 def take_the_place_of(stock: dist.ProcessGroup, ours: dist.ProcessGroup) -> None:

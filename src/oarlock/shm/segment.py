@@ -31,7 +31,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 _CREDENTIALS = struct.Struct("iII")
 
 
-def neighbourhood() -> str:
+def host_id() -> str:
     """Equal in processes that can probably share memory. Only attaching proves it."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}"
@@ -44,8 +44,8 @@ def _is_our_user(connection: socket.socket) -> bool:
     return bool(user == os.geteuid())
 
 
-class Letterbox:
-    """Where a rank receives a segment."""
+class FdReceiver:
+    """The socket at which a rank receives a segment."""
 
     def __init__(self) -> None:
         self.address = f"oarlock-{secrets.token_hex(16)}"
@@ -76,7 +76,7 @@ class Segment:
 
     def __init__(self, fd: int, rank: int, size: int) -> None:
         self._fd, self.rank, self.size = fd, rank, size
-        self._farewells = _core.segment_bytes(size)  # where a byte a rank follows the core's part
+        self._exit_marks = _core.segment_bytes(size)  # where a byte a rank follows the core's part
         try:
             # The kernel drops this lock when the process ends, however it ends. A fork does not inherit
             # it, and unlike a process id it means the same in every container.
@@ -98,7 +98,7 @@ class Segment:
         return cls(fd, 0, size)
 
     def deliver(self, address: str) -> None:
-        """Leaves the segment in a letterbox, without waiting for its owner."""
+        """Sends the segment to an `FdReceiver`, without waiting for its owner."""
         with socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             connection.connect(f"\0{address}")
@@ -111,12 +111,12 @@ class Segment:
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, rank, 1, 0)
         return bool(_FLOCK.unpack(fcntl.fcntl(self._fd, fcntl.F_GETLK, question))[0] != fcntl.F_UNLCK)
 
-    def say_farewell(self) -> None:
+    def mark_exit(self) -> None:
         """Lets the others tell this process's exit from a crash."""
-        os.pwrite(self._fd, b"\1", self._farewells + self.rank)
+        os.pwrite(self._fd, b"\1", self._exit_marks + self.rank)
 
-    def said_farewell(self, rank: int) -> bool:
-        return os.pread(self._fd, 1, self._farewells + rank) == b"\1"
+    def has_marked_exit(self, rank: int) -> bool:
+        return os.pread(self._fd, 1, self._exit_marks + rank) == b"\1"
 
     def close(self) -> None:
         self.engine.close()

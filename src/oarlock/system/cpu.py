@@ -1,7 +1,9 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and how its threads are scheduled."""
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -44,3 +46,14 @@ def _quota(folder: Path, files: tuple[str, ...]) -> int | None:
     except (OSError, ValueError):  # No such group in this container, or "max".
         return None
     return math.ceil(quota / period) if quota > 0 else None
+
+
+@contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads started in here do not preempt others when they wake. Only Linux has that."""
+    with ExitStack() as stack:
+        with suppress(OSError, AttributeError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

@@ -9,7 +9,7 @@ from oarlock.monitor.waits import odd_ones_out
 from oarlock.monitor.wording import numbered
 from oarlock.shm.calls import Call
 
-Posted = tuple[Call, Sequence[int], Sequence[int]]
+PostedCall = tuple[Call, Sequence[int], Sequence[int]]
 """A rank's call and, if it is uneven, how many bytes it sends to and expects from each rank."""
 
 
@@ -27,8 +27,8 @@ def disagreement(group: str, calls: Mapping[int, str], culprits: Iterable[int]) 
     return Failure("mismatch", group, tuple(sorted(culprits)), message, dict(calls))
 
 
-def mismatch(group: str, members: Sequence[int], posted: Sequence[Posted]) -> Failure:
-    """Blames the ranks outside the largest camp; all of them, if no camp is the largest."""
+def mismatch(group: str, members: Sequence[int], posted: Sequence[PostedCall]) -> Failure:
+    """Blames the ranks outside the majority; all of them, if there is none."""
     calls = {}
     for rank, (call, sends, expects) in zip(members, posted, strict=True):
         splits = f", sending {list(sends)} and expecting {list(expects)} bytes" if sends else ""
@@ -36,10 +36,10 @@ def mismatch(group: str, members: Sequence[int], posted: Sequence[Posted]) -> Fa
     made = {rank: call for rank, (call, _, _) in zip(members, posted, strict=True)}
     if len(set(made.values())) > 1:
         return disagreement(group, calls, odd_ones_out(made))
-    return disagreement(group, calls, (members[rank] for rank in _at_odds(posted)))
+    return disagreement(group, calls, (members[rank] for rank in _ranks_with_wrong_splits(posted)))
 
 
-def _at_odds(posted: Sequence[Posted]) -> set[int]:
+def _ranks_with_wrong_splits(posted: Sequence[PostedCall]) -> set[int]:
     """The rank that is in every pair whose splits disagree, or else all that are in one."""
     pairs = [
         {sender, receiver}

@@ -7,7 +7,7 @@ from torch import Tensor
 from oarlock._torch_compat.c10d import is_traced
 from oarlock.errors import CollectiveError
 from oarlock.shm import calls
-from oarlock.transport.transport import NotOurs
+from oarlock.transport.interface import NeedsGloo
 
 DTYPE_CODES: dict[torch.dtype, int] = {
     dtype: calls.dtype_code(name, dtype.itemsize)
@@ -71,18 +71,18 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 class Staging(list[tuple[Tensor, Tensor]]):
-    """The outputs of one call that have a contiguous stand-in, each with its stand-in."""
+    """The outputs of one call that the core cannot write as they are, each with a contiguous buffer."""
 
     def read(self, tensor: Tensor) -> Tensor:
         if is_plain(tensor):
             return tensor
         with torch.no_grad():
-            return _stand_in(tensor).copy_(tensor)
+            return _staging_buffer(tensor).copy_(tensor)
 
     def write(self, tensor: Tensor) -> Tensor:
         if is_plain(tensor):
             return tensor
-        self.append((tensor, _stand_in(tensor)))
+        self.append((tensor, _staging_buffer(tensor)))
         return self[-1][1]
 
     def update(self, tensor: Tensor, copy: bool = False) -> Tensor:
@@ -96,13 +96,13 @@ class Staging(list[tuple[Tensor, Tensor]]):
     def copy_back(self) -> None:
         # As with Gloo, autograd does not see the write. Only inference mode may write every tensor.
         with torch.inference_mode():
-            for tensor, stand_in in self:
-                tensor.data.copy_(stand_in)
+            for tensor, buffer in self:
+                tensor.data.copy_(buffer)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _staging_buffer(tensor: Tensor) -> Tensor:
     if is_traced(tensor):
-        raise NotOurs(announce=False)
+        raise NeedsGloo(announce=False)
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.dtype not in DTYPE_CODES:
-        raise NotOurs(announce=True)
+        raise NeedsGloo(announce=True)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -1,9 +1,7 @@
 """Collectives across hosts: shared memory within each host, and Gloo between their first ranks."""
 
-import ctypes
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +12,10 @@ from torch.distributed import distributed_c10d as c10d
 
 from oarlock.shm import calls
 from oarlock.shm.calls import Call
-from oarlock.transport.channel import PATROL_SECONDS, Channel
-from oarlock.transport.failures import Posted
-from oarlock.transport.transport import Collective, Place
+from oarlock.system import memory
+from oarlock.transport.failures import PostedCall
+from oarlock.transport.interface import Buffers, Collective
+from oarlock.transport.single_host import POLL_SECONDS, SingleHost
 
 _TAG = 0x6F61726C
 """Of our own messages on the group's Gloo backend, which need no place in the order of its collectives."""
@@ -43,33 +42,18 @@ _COMBINE: dict[int, Callable[..., Tensor]] = {
 }
 
 
-@contextmanager
-def polite_threads() -> Iterator[None]:
-    """Threads started in here do not preempt others when they wake.
-
-    Gloo's event loop spins while another thread holds a connection's lock. If it has preempted that very
-    thread, it spins until its time slice ends, which turns microseconds into milliseconds.
-    """
-    with ExitStack() as stack:
-        with suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _pieces(place: Place, size: int) -> list[Tensor]:
+def _pieces(place: Buffers, size: int) -> list[Tensor]:
     """The bytes of each rank's piece."""
     if isinstance(place, Tensor):
         return list(_bytes_of(place).tensor_split(size))
     return [_bytes_of(tensor) for tensor in place or []]
 
 
-def _whole(place: Place) -> Tensor:
+def _single(place: Buffers) -> Tensor:
     assert isinstance(place, Tensor)
     return place.data
 
@@ -78,27 +62,29 @@ class TwoLevel:
     """Runs one collective at a time, and blocks until it is done.
 
     `hosts` lists the group ranks on each host. `leaders` joins the first rank of each, and is None in the
-    others. Setting `stopped` ends a wait for the network.
+    others; `flat` joins all ranks. Setting `stopped` ends a wait for the network.
     """
 
     def __init__(
         self,
         rank: int,
         hosts: Sequence[Sequence[int]],
-        local: Channel,
+        local: SingleHost,
         leaders: Any,
-        everyone: dist.ProcessGroup,
+        flat: dist.ProcessGroup,
     ) -> None:
         self.local = local
         self.stopped = False
-        self._rank, self._hosts, self._leaders, self._everyone = rank, hosts, leaders, everyone
-        self._seats = {
-            other: (host, seat) for host, ranks in enumerate(hosts) for seat, other in enumerate(ranks)
+        self._rank, self._hosts, self._leaders, self._flat = rank, hosts, leaders, flat
+        self._positions = {
+            other: (host, position)
+            for host, ranks in enumerate(hosts)
+            for position, other in enumerate(ranks)
         }
-        self._size = len(self._seats)
-        self._host = self._seats[rank][0]
+        self._size = len(self._positions)
+        self._host = self._positions[rank][0]
 
-    def compare(self, collective: Collective) -> list[Posted] | None:
+    def compare(self, collective: Collective) -> list[PostedCall] | None:
         """Returns every rank's call if they do not all match. No rank gets past this before all are in it."""
         ours = collective.call
         theirs = [Call(*row) for row in self._swap_numbers(ours)]
@@ -113,7 +99,7 @@ class TwoLevel:
             for place in (collective.source, collective.target)
         )
         splits = self._swap_numbers([*sends, *expects])
-        posted: list[Posted] = [(ours, row[: self._size], row[self._size :]) for row in splits]
+        posted: list[PostedCall] = [(ours, row[: self._size], row[self._size :]) for row in splits]
         ranks = range(self._size)
         return None if all(posted[a][1][b] == posted[b][2][a] for a in ranks for b in ranks) else posted
 
@@ -122,25 +108,25 @@ class TwoLevel:
         if kind in (calls.ALL_REDUCE, calls.REDUCE, calls.REDUCE_SCATTER):
             self._reduce(collective)
         elif kind == calls.BROADCAST:
-            self._broadcast(_bytes_of(_whole(source)), root)
+            self._broadcast(_bytes_of(_single(source)), root)
         elif kind == calls.ALL_GATHER:
             targets = _pieces(target, self._size)
-            rows = self._all_gather(_bytes_of(_whole(source)), max(map(len, targets)))
+            rows = self._all_gather(_bytes_of(_single(source)), max(map(len, targets)))
             for piece, row in zip(targets, rows, strict=True):
                 piece.copy_(row[: len(piece)])
         elif kind == calls.GATHER:
             self._send_and_receive(
-                {root: _bytes_of(_whole(source))}, dict(enumerate(_pieces(target, self._size)))
+                {root: _bytes_of(_single(source))}, dict(enumerate(_pieces(target, self._size)))
             )
         elif kind == calls.SCATTER:
             self._send_and_receive(
-                dict(enumerate(_pieces(source, self._size))), {root: _bytes_of(_whole(target))}
+                dict(enumerate(_pieces(source, self._size))), {root: _bytes_of(_single(target))}
             )
         elif kind == calls.ALL_TO_ALL:
             sends = dict(enumerate(_pieces(source, self._size)))
             self._send_and_receive(sends, dict(enumerate(_pieces(target, self._size))))
 
-    def _on_host(self, kind: int, source: Tensor, target: Place, reduction: int = 0, **rest: Any) -> None:
+    def _on_host(self, kind: int, source: Tensor, target: Buffers, reduction: int = 0, **rest: Any) -> None:
         # Small calls mostly wait for the network, and spinning would take the core from Gloo's threads.
         eager = source.nbytes > _SMALL_BYTES
         if eager:
@@ -155,10 +141,10 @@ class TwoLevel:
         while not work.is_completed():
             if self.stopped:
                 # Its destructor would wait for this call, and so keep the process from exiting.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._leaders))
+                memory.leak(self._leaders)
                 raise RuntimeError("the group was closed")
             with suppress(RuntimeError):
-                work.wait(timedelta(seconds=PATROL_SECONDS))
+                work.wait(timedelta(seconds=POLL_SECONDS))
         work.wait()
 
     def _swap_with_other_host(self, ours: Tensor, theirs: Tensor) -> None:
@@ -174,7 +160,7 @@ class TwoLevel:
         """Every rank's bytes, padded to `longest`."""
         table = ours.new_zeros(len(self._hosts), max(map(len, self._hosts)), longest)
         block = table[self._host]
-        row = block[self._seats[self._rank][1]]
+        row = block[self._positions[self._rank][1]]
         row[: len(ours)] = ours
         self._on_host(calls.GATHER, row, block)
         if self._leaders and longest and len(self._hosts) == 2:
@@ -184,12 +170,12 @@ class TwoLevel:
                 self._leaders.allgather, c10d.AllgatherOptions(), [list(table)], [block.clone()]
             )
         self._on_host(calls.BROADCAST, table, table)
-        return [table[self._seats[rank]] for rank in range(self._size)]
+        return [table[self._positions[rank]] for rank in range(self._size)]
 
     def _broadcast(self, data: Tensor, root: int) -> None:
-        host, seat = self._seats[root]
+        host, position = self._positions[root]
         if host == self._host:
-            self._on_host(calls.BROADCAST, data, data, root=seat)
+            self._on_host(calls.BROADCAST, data, data, root=position)
         if self._leaders and len(data):
             opts = c10d.BroadcastOptions()
             opts.rootRank = host
@@ -199,8 +185,8 @@ class TwoLevel:
 
     def _reduce(self, collective: Collective) -> None:
         kind, dtype, count, source, target, reduction, root, factor, _ = collective
-        whole_average = reduction == calls.AVG and not dtype.is_floating_point
-        wide = torch.int64 if whole_average else _REDUCED_AS.get(dtype, dtype)
+        integer_average = reduction == calls.AVG and not dtype.is_floating_point
+        wide = torch.int64 if integer_average else _REDUCED_AS.get(dtype, dtype)
         if dtype == torch.bool:
             reduction = _ON_TRUTH_VALUES.get(reduction, reduction)
         if dtype == torch.uint64 and reduction in (calls.AVG, calls.MIN, calls.MAX):
@@ -216,7 +202,7 @@ class TwoLevel:
         if kind == calls.REDUCE_SCATTER:
             total = total.split(counts)[self._rank]
         if kind != calls.REDUCE or root == self._rank:
-            output = _whole(target).view(-1)
+            output = _single(target).view(-1)
             if output.data_ptr() != total.data_ptr():
                 output.copy_(total)
 
@@ -243,7 +229,7 @@ class TwoLevel:
         sends = {rank: data.clone() for rank, data in sends.items()}  # they may overlap what we receive
         if self._rank in sends and self._rank in recvs:
             recvs.pop(self._rank).copy_(sends.pop(self._rank))
-        works = [self._everyone.recv([data], rank, _TAG) for rank, data in recvs.items() if len(data)]
-        works += [self._everyone.send([data], rank, _TAG) for rank, data in sends.items() if len(data)]
+        works = [self._flat.recv([data], rank, _TAG) for rank, data in recvs.items() if len(data)]
+        works += [self._flat.send([data], rank, _TAG) for rank, data in sends.items() if len(data)]
         for work in works:
             work.wait()

@@ -14,9 +14,9 @@ from oarlock._torch_compat.c10d import at_end_of_ddp_backward, is_in_ddp_hook
 from oarlock.errors import CollectiveError
 from oarlock.monitor.activity import THREAD_PREFIX
 from oarlock.shm.calls import ANY_RANK
-from oarlock.transport.channel import PATROL_SECONDS
+from oarlock.transport.interface import Transport
+from oarlock.transport.single_host import POLL_SECONDS
 from oarlock.transport.tensors import Staging
-from oarlock.transport.transport import Transport
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -102,10 +102,10 @@ class Work(dist.Work):
             if self._on_end:
                 self._on_end()
             if self._promise is not None:
-                self._keep(self._promise)
+                self._resolve(self._promise)
             self.has_ended = True
 
-    def _keep(self, promise: torch.futures.Future[Any]) -> None:
+    def _resolve(self, promise: torch.futures.Future[Any]) -> None:
         if self._error:
             promise.set_exception(self._error)
         else:
@@ -123,8 +123,8 @@ class Work(dist.Work):
             # C++ takes the exception of `set_exception` for a value. One that a callback raises is an error.
             self._future = promise.then(torch.futures.Future.value)
             if self._ending or self.has_ended:
-                self._keep(promise)
-                self._completer.hurry()  # with earlier futures, which the caller may wait for too
+                self._resolve(promise)
+                self._completer.wake()  # with earlier futures, which the caller may wait for too
                 return self._future
         # DDP waits for its futures in C++, deaf to signals, and hides the type of an error.
         urgent = not at_end_of_ddp_backward(self.wait)
@@ -170,7 +170,7 @@ class Completer:
         self._starting = threading.RLock()
         self._stopped = False
 
-    def hurry(self) -> None:
+    def wake(self) -> None:
         self._urgent.set()
 
     def take(self, work: Work, in_order: bool, urgent: bool = True) -> None:
@@ -184,7 +184,7 @@ class Completer:
         else:
             self._works.put((work, urgent))
             if urgent:
-                self.hurry()
+                self.wake()
             with self._starting:
                 if self._thread is None:
                     self._thread = threading.Thread(
@@ -196,19 +196,19 @@ class Completer:
         while item := self._works.get():
             work, urgent = item
             if not urgent and not work.has_ended:
-                self._urgent.wait(PATROL_SECONDS)
+                self._urgent.wait(POLL_SECONDS)
             work.conclude(None, eager=False)
             if self._works.empty():
                 self._urgent.clear()
             del item, work  # its tensors must not outlive their user's hold on them
 
-    def stop(self, patience: float) -> bool:
+    def stop(self, timeout: float) -> bool:
         """Returns whether the thread has ended. One that is still in PyTorch at exit aborts the process."""
         self._stopped = True
         self._works.put(None)
-        self.hurry()
+        self.wake()
         if self._thread is None:
             return True
         with suppress(RuntimeError):  # called from one of its own callbacks
-            self._thread.join(patience)
+            self._thread.join(timeout)
         return not self._thread.is_alive()

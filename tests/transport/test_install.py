@@ -66,8 +66,8 @@ def with_one_odd_rank(world):
     """Each way in which rank 1 alone cannot share memory, with the words for it."""
     for obstacle, words in [
         (mock.patch.object(segment, "UNAVAILABLE", "its C core is missing"), "C core is missing"),
-        (mock.patch.object(segment.Letterbox, "collect", refuse), "no luck"),
-        (mock.patch.object(segment.Letterbox, "__init__", refuse), "no luck"),
+        (mock.patch.object(segment.FdReceiver, "collect", refuse), "no luck"),
+        (mock.patch.object(segment.FdReceiver, "__init__", refuse), "no luck"),
     ]:
         if world.rank == 1:
             obstacle.start()

@@ -8,7 +8,7 @@ import torch
 from oarlock.monitor.activity import Wait
 from oarlock.shm.calls import DTYPES, Call
 
-Place = torch.Tensor | list[torch.Tensor] | None
+Buffers = torch.Tensor | list[torch.Tensor] | None
 """Contiguous CPU memory: one tensor, where the ranks' pieces lie in a row, or a tensor for each rank."""
 
 
@@ -19,8 +19,8 @@ class Collective(NamedTuple):
     dtype: torch.dtype = torch.uint8
     elements: int = 0
     """In one rank's piece, or UNEVEN."""
-    source: Place = None
-    target: Place = None
+    source: Buffers = None
+    target: Buffers = None
     reduction: int = 0
     root: int = 0
     factor: float = 1.0
@@ -32,7 +32,7 @@ class Collective(NamedTuple):
         return Call(self.kind, dtype, self.reduction, self.root, self.elements, self.parts)
 
 
-class NotOurs(Exception):
+class NeedsGloo(Exception):
     """The call must go to PyTorch's own group. `announce` is whether the ranks should compare it first."""
 
     def __init__(self, announce: bool) -> None:
@@ -75,8 +75,8 @@ class Transport(Protocol):
 
     def waits(self) -> Iterator[Wait]: ...
 
-    def drain(self, patience: float) -> None:
-        """Goes on with what peers need from us, until it has not moved for `patience` seconds."""
+    def drain(self, timeout: float) -> None:
+        """Goes on with what peers need from us, until it has not moved for `timeout` seconds."""
 
     def prepare_for_exit(self) -> None:
         """This process is about to exit in good order."""

@@ -1,4 +1,4 @@
-"""Decides what each new process group runs on, and sees it out."""
+"""Puts our process group in the place of each new Gloo group, and shuts them down at exit."""
 
 import atexit
 import math
@@ -16,19 +16,18 @@ from oarlock._torch_compat.c10d import GroupRequest
 from oarlock.errors import ConfigError
 from oarlock.monitor import activity
 from oarlock.monitor.wording import numbered
-from oarlock.transport import pinning
-from oarlock.transport.attach import CannotShare, Introduction
-from oarlock.transport.channel import Channel
-from oarlock.transport.gloo_exit import let_workers_finish
-from oarlock.transport.group import Group
-from oarlock.transport.pinning import pin
-from oarlock.transport.relay import Relay
-from oarlock.transport.transport import Transport
-from oarlock.transport.two_level import TwoLevel, polite_threads
+from oarlock.system.cpu import batch_scheduling
+from oarlock.transport import gloo
+from oarlock.transport.attach import CannotShare, Handshake
+from oarlock.transport.interface import Transport
+from oarlock.transport.multi_host import MultiHost
+from oarlock.transport.process_group import ShmProcessGroup
+from oarlock.transport.single_host import SingleHost
+from oarlock.transport.two_level import TwoLevel
 
 MODES = ("auto", "shm", "gloo")
 
-_groups: weakref.WeakSet[Group] = weakref.WeakSet()
+_groups: weakref.WeakSet[ShmProcessGroup] = weakref.WeakSet()
 _known_reasons: set[str] = set()
 
 
@@ -44,15 +43,15 @@ def use_shared_memory() -> None:
     if mode == "gloo":
         return
     if missing:
-        _do_without(mode, f"this release of PyTorch lacks {missing}", os.environ.get("RANK", "0") == "0")
+        _fall_back(mode, f"this release of PyTorch lacks {missing}", os.environ.get("RANK", "0") == "0")
     elif is_first_call and dist.is_initialized() and dist.get_backend_config().startswith("cpu:gloo"):
         reason = "init_process_group came first (call oarlock.use_shared_memory() before it)"
-        _do_without(mode, reason, dist.get_rank() == 0)
+        _fall_back(mode, reason, dist.get_rank() == 0)
 
 
 def transport_of(group: dist.ProcessGroup) -> str:
     """What moves the group's tensors: "shm", "shm+gloo", or the name of PyTorch's backend."""
-    return group.transport.kind if isinstance(group, Group) else str(dist.get_backend(group))
+    return group.transport.kind if isinstance(group, ShmProcessGroup) else str(dist.get_backend(group))
 
 
 def _mode() -> str:
@@ -67,63 +66,61 @@ def _install() -> str | None:
     """Returns the private name of PyTorch for lack of which it could not."""
     if missing := compat.missing_name():
         return missing
-    compat.intercept_new_groups(_adopt, pinning.renew)
+    compat.intercept_new_groups(_make_group, gloo.without_old_keys)
     activity.add_source(_waits)
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_groups.clear)
-    os.register_at_fork(after_in_child=pinning.forget_in_child)
+    os.register_at_fork(after_in_child=gloo.forget_in_child)
     return None
 
 
-def _do_without(mode: str, reason: str, tell: bool) -> None:
+def _fall_back(mode: str, reason: str, tell: bool) -> None:
     if mode == "shm":
         raise ConfigError(
             f"OARLOCK_COLLECTIVES=shm (--collectives shm) asks for shared memory, but {reason}; "
             "use auto to run on Gloo instead"
         )
-    is_news = reason not in _known_reasons
+    is_new = reason not in _known_reasons
     _known_reasons.add(reason)
-    if tell and is_news:
+    if tell and is_new:
         print(f"oarlock: CPU collectives run on Gloo, without shared memory: {reason}", file=sys.stderr)
 
 
-def _adopt(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
+def _make_group(request: GroupRequest, make_stock: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
     if request.backends.get("cpu") != "gloo":
         return make_stock()
     mode = _mode()
     if mode == "gloo":
-        return pin(make_stock())
+        return gloo.pin(make_stock())
     if others := set(request.backends.values()) - {"gloo"}:
         # PyTorch batches NCCL's sends and receives only for its own class of group.
-        _do_without(mode, f"a group that also uses {others.pop()} stays PyTorch's own", tell=False)
-        return pin(make_stock())
+        _fall_back(mode, f"a group that also uses {others.pop()} stays PyTorch's own", tell=False)
+        return gloo.pin(make_stock())
 
-    with closing(Introduction(request)) as introduction:
+    with closing(Handshake(request)) as handshake:
         stock = make_stock()
-        if isinstance(stock, Group):  # a tag has found a group that exists
+        if isinstance(stock, ShmProcessGroup):  # a tag has found a group that exists
             return stock
         try:
-            transport = _connect(request, stock, introduction, mode)
+            transport = _connect(request, stock, handshake, mode)
         except CannotShare as reason:
-            _do_without(mode, str(reason), tell=request.rank == 0)
-            return pin(stock)
-    group = Group(stock, transport)
+            _fall_back(mode, str(reason), tell=request.rank == 0)
+            return gloo.pin(stock)
+    group = ShmProcessGroup(stock, transport)
     compat.take_the_place_of(stock, group)
     _groups.add(group)
-    return pin(group)
+    return gloo.pin(group)
 
 
-def _connect(
-    request: GroupRequest, stock: dist.ProcessGroup, introduction: Introduction, mode: str
-) -> Transport:
-    segment, hosts = introduction.attach()
-    gloo = compat.gloo_of(stock)
+def _connect(request: GroupRequest, stock: dist.ProcessGroup, handshake: Handshake, mode: str) -> Transport:
+    segment, hosts = handshake.attach()
+    backend = compat.gloo_of(stock)
 
     def timeout() -> float:
-        return (compat.timeout_of(gloo) if gloo else request.timeout).total_seconds()
+        return (compat.timeout_of(backend) if backend else request.timeout).total_seconds()
 
     if len(hosts) == 1:
-        return Channel(segment, request.name, request.members, timeout)
+        return SingleHost(segment, request.name, request.members, timeout)
     shares = len(hosts) < len(request.members)
     if mode == "shm" and not shares:
         segment.close()
@@ -132,15 +129,19 @@ def _connect(
         )
 
     host = next(index for index, ranks in enumerate(hosts) if request.rank in ranks)
-    # The relay keeps the time: it knows what the user called, and with which timeout.
-    local = Channel(segment, request.name, [request.members[rank] for rank in hosts[host]], lambda: math.inf)
-    store, leaders = introduction.fresh_store(), None
+    # No timeout here: MultiHost knows what the user called, and with which timeout.
+    local = SingleHost(
+        segment, request.name, [request.members[rank] for rank in hosts[host]], lambda: math.inf
+    )
+    store, leaders = handshake.fresh_store(), None
     if segment.rank == 0:
-        with polite_threads():
+        # Gloo's event loop spins while another thread holds a connection's lock. If it has preempted that
+        # very thread, it spins until its time slice ends, which turns microseconds into milliseconds.
+        with batch_scheduling():
             leaders = dist.ProcessGroupGloo(store, host, len(hosts), request.timeout)
-        pin(stock, leaders)
+        gloo.pin(stock, leaders)
     levels = TwoLevel(request.rank, hosts, local, leaders, stock)
-    return Relay(levels, "shm+gloo" if shares else "gloo", request, store, timeout)
+    return MultiHost(levels, "shm+gloo" if shares else "gloo", request, store, timeout)
 
 
 def _waits() -> Iterator[activity.Wait]:
@@ -151,5 +152,5 @@ def _waits() -> Iterator[activity.Wait]:
 def _at_exit() -> None:
     for group in list(_groups):
         group.prepare_for_exit()
-    let_workers_finish()
-    pinning.release_at_exit()
+    gloo.let_workers_finish()
+    gloo.release_at_exit()

@@ -18,8 +18,8 @@ from oarlock.errors import CollectiveError
 from oarlock.monitor import activity
 from oarlock.monitor.activity import Failure, Wait
 from oarlock.transport import failures
-from oarlock.transport.channel import PATROL_SECONDS
-from oarlock.transport.transport import Collective, NotOurs
+from oarlock.transport.interface import Collective, NeedsGloo
+from oarlock.transport.single_host import POLL_SECONDS
 from oarlock.transport.two_level import TwoLevel
 
 NOTICE_SECONDS = 0.4
@@ -27,14 +27,14 @@ NOTICE_SECONDS = 0.4
 
 
 @dataclass(eq=False)
-class Job:
+class QueuedOp:
     collective: Collective
     sequence: int
     ended: threading.Event = field(default_factory=threading.Event)
     succeeded: bool = False
 
 
-class Relay:
+class MultiHost:
     """The `Transport` of ranks on several hosts. Messages are left to Gloo."""
 
     def __init__(
@@ -51,38 +51,38 @@ class Relay:
         self._pid = os.getpid()
         self._asked_at = 0.0
         self._changed = threading.Condition()
-        self._jobs: deque[Job] = deque()
+        self._queue: deque[QueuedOp] = deque()
         self._sequence = 0
         self._moved_at = 0.0
         self._blocked: list[int] = []
         self._why_stopped: Failure | str | None = None
         self._thread: threading.Thread | None = None
 
-    def start(self, collective: Collective, block: bool) -> Job:
+    def start(self, collective: Collective, block: bool) -> QueuedOp:
         if os.getpid() != self._pid:
             raise RuntimeError("a forked child cannot use its parent's process group")
         with self._changed:
             self._sequence += 1
-            job = Job(collective, self._sequence)
+            queued = QueuedOp(collective, self._sequence)
             if self._why_stopped:
-                job.ended.set()
-                return job
-            if not self._jobs:
+                queued.ended.set()
+                return queued
+            if not self._queue:
                 self._moved_at = time.monotonic()
-            self._jobs.append(job)
+            self._queue.append(queued)
             self._changed.notify()
             if self._thread is None:
                 self._thread = threading.Thread(
-                    target=self._serve, name=f"{activity.THREAD_PREFIX}relay", daemon=True
+                    target=self._serve, name=f"{activity.THREAD_PREFIX}collectives", daemon=True
                 )
                 self._thread.start()
-        return job
+        return queued
 
     def start_message(self, kind: int, tensor: torch.Tensor, peer: int, tag: int) -> None:
-        raise NotOurs(announce=False)
+        raise NeedsGloo(announce=False)
 
-    def sender_of(self, op: Job) -> int:
-        raise NotOurs(announce=False)
+    def sender_of(self, op: QueuedOp) -> int:
+        raise NeedsGloo(announce=False)
 
     def _serve(self) -> None:
         with torch.inference_mode():  # which may write every kind of tensor
@@ -91,47 +91,47 @@ class Relay:
 
     def _run_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._why_stopped)
+            self._changed.wait_for(lambda: self._queue or self._why_stopped)
             if self._why_stopped:
                 return False
-            job = self._jobs[0]
+            queued = self._queue[0]
         try:
-            if posted := self._levels.compare(job.collective):
+            if posted := self._levels.compare(queued.collective):
                 self._stop(failures.mismatch(self._name, self._members, posted))
                 return False
             self._moved_at = time.monotonic()
-            self._levels.run(job.collective)
+            self._levels.run(queued.collective)
         except Exception as error:
-            self._stop(self._explain(job, error))
+            self._stop(self._explain(queued, error))
             return False
         with self._changed:
             if not self._why_stopped:
                 self._moved_at = time.monotonic()
-                self._jobs.popleft().succeeded = True
-                job.ended.set()
+                self._queue.popleft().succeeded = True
+                queued.ended.set()
         return True
 
-    def _describe(self, job: Job) -> str:
-        return job.collective.call.describe(self._members)
+    def _describe(self, queued: QueuedOp) -> str:
+        return queued.collective.call.describe(self._members)
 
-    def _failure(self, job: Job, kind: Any, culprits: Sequence[int], cause: str) -> Failure:
-        call = self._describe(job)
+    def _failure(self, queued: QueuedOp, kind: Any, culprits: Sequence[int], cause: str) -> Failure:
+        call = self._describe(queued)
         message = f"rank {self._me} cannot finish {call} on group {self._name!r}: {cause}"
         return Failure(kind, self._name, tuple(culprits), message, {self._me: call})
 
-    def _explain(self, job: Job, error: Exception) -> Failure:
-        if notice := self._read_notice(job):
+    def _explain(self, queued: QueuedOp, error: Exception) -> Failure:
+        if notice := self._read_notice(queued):
             return notice
         if local := self._levels.local.failure:
-            return self._failure(job, local.kind, local.culprits, local.message)
-        return self._failure(job, "peer_left", (), f"between hosts, {error}")
+            return self._failure(queued, local.kind, local.culprits, local.message)
+        return self._failure(queued, "peer_left", (), f"between hosts, {error}")
 
-    def _read_notice(self, job: Job) -> Failure | None:
+    def _read_notice(self, queued: QueuedOp) -> Failure | None:
         """Why another rank will not do its part. Gloo tells only of a process that has ended."""
         with suppress(RuntimeError):  # the store may have gone with its rank
-            if self._store.check([f"stopped/{job.sequence}"]):
-                first = self._store.get(f"stopped/{job.sequence}").partition(b"\n")[0]
-                return self._failure(job, *json.loads(first))
+            if self._store.check([f"stopped/{queued.sequence}"]):
+                first = self._store.get(f"stopped/{queued.sequence}").partition(b"\n")[0]
+                return self._failure(queued, *json.loads(first))
         return None
 
     def _post_notice(self, why: Failure | str) -> None:
@@ -139,8 +139,8 @@ class Relay:
             notice = json.dumps(["peer_left", [self._me], f"rank {self._me} {why}"])
         else:
             notice = json.dumps([why.kind, why.culprits, why.message])
-        # The others may get through a job that we have begun, and miss us only in the next.
-        begun = self._jobs[0].sequence if self._jobs else None
+        # The others may get through a call that we have begun, and miss us only in the next.
+        begun = self._queue[0].sequence if self._queue else None
         with suppress(RuntimeError):
             for sequence in (begun, begun + 1) if begun else (self._sequence + 1,):
                 self._store.append(f"stopped/{sequence}", notice + "\n")  # type: ignore[attr-defined]
@@ -153,19 +153,19 @@ class Relay:
                 self._post_notice(why)
             self._why_stopped = why
             self._levels.stopped = True
-            while self._jobs:
-                self._jobs.popleft().ended.set()
+            while self._queue:
+                self._queue.popleft().ended.set()
             self._changed.notify()
         self._levels.local.close()  # which tells our neighbours at once
 
     def finish(
-        self, op: Job, timeout: float | None = None, limit: float | None = None, eager: bool = True
+        self, op: QueuedOp, timeout: float | None = None, limit: float | None = None, eager: bool = True
     ) -> None:
         began = time.monotonic()
         if eager:
             self._blocked.append(threading.get_ident())
         try:
-            while not op.ended.wait(PATROL_SECONDS) and not self.poll(op, timeout):
+            while not op.ended.wait(POLL_SECONDS) and not self.poll(op, timeout):
                 if limit and time.monotonic() - began >= limit:
                     raise failures.as_error(
                         failures.timeout(self._name, self._me, self._describe(op), limit, ())
@@ -179,56 +179,56 @@ class Relay:
             why = f"rank {self._me} {self._why_stopped}"
             raise CollectiveError(f"{self._describe(op)} cannot run on group {self._name!r}: {why}")
 
-    def poll(self, op: Job, timeout: float | None) -> bool:
-        now, allowed, job = time.monotonic(), timeout or self._timeout(), self._current()
-        if job is None or op.ended.is_set():
+    def poll(self, op: QueuedOp, timeout: float | None) -> bool:
+        now, allowed, queued = time.monotonic(), timeout or self._timeout(), self._current()
+        if queued is None or op.ended.is_set():
             return op.ended.is_set()
         if now - self._moved_at >= allowed:
-            self._stop(failures.timeout(self._name, self._me, self._describe(job), allowed, ()))
+            self._stop(failures.timeout(self._name, self._me, self._describe(queued), allowed, ()))
         elif now - max(self._moved_at, self._asked_at) >= NOTICE_SECONDS:
             self._asked_at = now
-            if notice := self._read_notice(job):
+            if notice := self._read_notice(queued):
                 self._stop(notice)
         return op.ended.is_set()
 
-    def has_failed(self, op: Job) -> bool:
+    def has_failed(self, op: QueuedOp) -> bool:
         return op.ended.is_set() and not op.succeeded
 
-    def abandon(self, op: Job) -> None:
+    def abandon(self, op: QueuedOp) -> None:
         if not op.ended.is_set():
             self._stop("was interrupted in a collective")
 
-    def _current(self) -> Job | None:
+    def _current(self) -> QueuedOp | None:
         with self._changed:
-            return self._jobs[0] if self._jobs else None
+            return self._queue[0] if self._queue else None
 
     def waits(self) -> Iterator[Wait]:
-        if (job := self._current()) is None:
+        if (queued := self._current()) is None:
             return
         threads: list[int | None] = [*self._blocked]
         for thread in threads or [None]:
             yield Wait(
                 group=self._name,
                 members=self._members,
-                call=self._describe(job),
+                call=self._describe(queued),
                 missing=tuple(rank for rank in self._members if rank != self._me),
                 any_of=False,
                 seconds=time.monotonic() - self._moved_at,
                 thread=thread,
-                progress=job.sequence,
+                progress=queued.sequence,
                 exact=False,
-                sequence=job.sequence,
+                sequence=queued.sequence,
             )
 
-    def drain(self, patience: float) -> None:
+    def drain(self, timeout: float) -> None:
         with self._changed:
-            jobs = list(self._jobs)
-        for job in jobs:
-            if not job.ended.wait(patience):
+            queue = list(self._queue)
+        for queued in queue:
+            if not queued.ended.wait(timeout):
                 return
 
     def prepare_for_exit(self) -> None:
-        if self._jobs:
+        if self._queue:
             self.close()
 
     def close(self) -> None:

@@ -1,0 +1,21 @@
+"""Raw memory: views of it, fresh pages, and objects that are never freed."""
+
+import ctypes
+import mmap
+
+
+def view(address: int, size: int, owner: object) -> memoryview:
+    """Writable bytes that keep `owner` alive."""
+    array = (ctypes.c_ubyte * size).from_address(address)
+    vars(array)["owner"] = owner
+    return memoryview(array).cast("B")
+
+
+def allocate(size: int) -> memoryview:
+    # One call maps every page, which is quicker than a fault for each, and steadier than huge pages.
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)))
+
+
+def leak(value: object) -> None:
+    """Keeps its destructor from running, even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

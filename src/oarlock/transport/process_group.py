@@ -1,0 +1,227 @@
+"""The process group that PyTorch calls."""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from oarlock._torch_compat import c10d as compat
+from oarlock._torch_compat.c10d import is_profiling
+from oarlock.errors import CollectiveError
+from oarlock.shm import calls
+from oarlock.shm.calls import ALL_REDUCE
+from oarlock.transport.arguments import Request, Translator, only
+from oarlock.transport.interface import Collective, NeedsGloo, Transport
+from oarlock.transport.single_host import SingleHost
+from oarlock.transport.tensors import DTYPE_CODES, REDUCTIONS, Staging
+from oarlock.transport.work import Completer, Work, seconds_of
+
+DRAIN_SECONDS = 1.0
+"""At teardown, how long an operation that nobody waited for may stand still before it is dropped."""
+
+_SHORTCUT_CODES = {
+    dtype: code for dtype, code in DTYPE_CODES.items() if code & 0xFF <= calls.DTYPES.index("bool")
+}
+_AllreduceOptions = c10d.AllreduceOptions
+_STRIDED = torch.strided
+
+
+def _method(name: str, kind: int, options: type, translate: Callable[..., Request]) -> Callable[..., Any]:
+    """Makes the group's method `name`, which runs what `translate` makes of its arguments."""
+
+    def method(self: "ShmProcessGroup", *args: Any, **keywords: Any) -> dist.Work:
+        if len(keywords) == 1 and "opts" in keywords:
+            args = (*args, keywords.pop("opts"))
+        if keywords or not args or type(args[-1]) is not options:
+            # One of PyTorch's shorthands. It spells the call out, and passes it back to us or on to Gloo.
+            work: dist.Work = getattr(dist.ProcessGroup, name)(self, *args, **keywords)
+            return work
+        if is_profiling():
+            with torch.profiler.record_function(f"oarlock:{calls.KINDS[kind]}"):
+                return self._run(name, kind, translate, args)
+        return self._run(name, kind, translate, args)
+
+    return method
+
+
+class ShmProcessGroup(dist.ProcessGroup):
+    """Runs dense CPU collectives on `transport`, and leaves the rest to `stock`, PyTorch's Gloo group."""
+
+    def __init__(self, stock: dist.ProcessGroup, transport: Transport) -> None:
+        super().__init__(stock.rank(), stock.size())  # type: ignore[call-arg]
+        self.transport = transport
+        self._stock, self._rank_and_size = stock, (stock.rank(), stock.size())
+        self._completer = Completer(transport)
+        self._done = Work(self._completer, None, [])
+        self._unordered: list[dist.Work] = []
+        self._shortcut = transport.engine.collective if isinstance(transport, SingleHost) else None
+
+    def allreduce(self, tensors: Any = None, opts: Any = None, /, *args: Any, **keywords: Any) -> dist.Work:
+        """The commonest blocking call goes straight to the core, at half the cost of the general path."""
+        if type(opts) is _AllreduceOptions and len(tensors) == 1 and self._shortcut and not opts.asyncOp:
+            tensor = tensors[0]
+            if (
+                type(tensor) is Tensor
+                and tensor.is_cpu
+                and tensor.layout is _STRIDED
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+                and (code := _SHORTCUT_CODES.get(tensor.dtype))
+                and (reduction := REDUCTIONS.get(hash(opts.reduceOp)))
+                and not is_profiling()
+            ):
+                address = tensor.data_ptr()
+                try:
+                    op = self._shortcut(
+                        ALL_REDUCE, code, reduction, 0, tensor.numel(), address, address, tensor, True
+                    )
+                except ValueError:
+                    pass  # the general path refuses it in better words
+                else:
+                    if op is not None:
+                        self._finish(op, opts)
+                    return self._done
+        given = [argument for argument in (tensors, opts) if argument is not None]
+        work: dist.Work = self._allreduce(*given, *args, **keywords)
+        return work
+
+    _allreduce = _method("allreduce", ALL_REDUCE, _AllreduceOptions, Translator.allreduce)
+
+    def _run(self, name: str, kind: int, translate: Callable[..., Request], args: Sequence[Any]) -> dist.Work:
+        opts, staging = args[-1], Translator(*self._rank_and_size)
+        block = not opts.asyncOp
+        try:
+            collectives, outputs = translate(staging, *args)
+            op = self._start(collectives, block)
+        except NeedsGloo as refusal:
+            return self._forward(name, kind, args, refusal.announce)
+        except (CollectiveError, ValueError):
+            # If only this rank refuses, its next call must not pair with the others' present one.
+            self.transport.start(Collective(kind | calls.REFUSED), False)
+            raise
+        behind: Sequence[dist.Work] = ()
+        if kind == calls.BARRIER and self._unordered:
+            behind = self._unordered = [work for work in self._unordered if not work.is_completed()]
+        if not block:
+            timeout = None if op is None else seconds_of(opts.timeout)
+            work = Work(self._completer, op, outputs, staging, timeout=timeout, behind=behind)
+            return self._note_unordered(work) if staging else work
+        if op is not None:
+            self._finish(op, opts)
+        if staging:
+            staging.copy_back()
+        return Work(self._completer, None, [], behind=behind) if behind else self._done
+
+    def _start(self, collectives: list[Collective], block: bool) -> Any:
+        """Returns the handle of the last, which ends after the others."""
+        if len(collectives) == 1:
+            return self.transport.start(collectives[0], block)
+        op = None
+        for index, collective in enumerate(collectives, 1):
+            op = self.transport.start(collective._replace(parts=min(len(collectives) - index, 255)), False)
+        return op
+
+    def _note_unordered(self, work: dist.Work) -> dist.Work:
+        """Notes a work that may end after later ones have, so that a barrier waits for it."""
+        self._unordered = [*(other for other in self._unordered if not other.is_completed()), work]
+        return work
+
+    def _finish(self, op: Any, opts: Any) -> None:
+        try:
+            self.transport.finish(op, seconds_of(opts.timeout))
+        except BaseException:
+            self.transport.abandon(op)
+            raise
+
+    def _forward(self, name: str, kind: int, args: Sequence[Any], announce: bool) -> dist.Work:
+        opts = args[-1]
+        if announce:
+            # Otherwise a rank that passed a dense tensor would wait in shared memory for ever.
+            op = self.transport.start(Collective(kind | calls.ELSEWHERE), not opts.asyncOp)
+            if op is not None and not opts.asyncOp:
+                self._finish(op, opts)
+        work: dist.Work = getattr(self._stock, name)(*args)
+        return self._note_unordered(work) if announce and opts.asyncOp else work
+
+    def _message(self, kind: int, tensors: Sequence[Tensor], peer: int, tag: int) -> dist.Work:
+        staging = Staging()
+        try:
+            tensor = (staging.read if kind == calls.SEND else staging.write)(only(tensors))
+            op = self.transport.start_message(kind, tensor, peer, tag)
+        except NeedsGloo:
+            if peer == calls.ANY_RANK:
+                return self._stock.recv_anysource(list(tensors), tag)
+            return (self._stock.send if kind == calls.SEND else self._stock.recv)(list(tensors), peer, tag)
+        on_end = None
+        if is_profiling():
+            # Tools find a message by the name of the group's backend.
+            name = "recvAnySource" if peer == calls.ANY_RANK else calls.KINDS[kind]
+            on_end = compat.begin_async_range(f"gloo:{name}", tensor)
+        elif op is None and kind == calls.SEND:
+            return self._done
+        return Work(self._completer, op, tensors, staging, peer=peer, on_end=on_end)
+
+    def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> dist.Work:
+        return self._message(calls.SEND, tensors, dstRank, tag)
+
+    def recv(self, tensors: Sequence[Tensor], srcRank: int, tag: int) -> dist.Work:
+        if srcRank < 0:
+            raise ValueError(f"invalid source rank {srcRank}; leave it out to receive from any rank")
+        return self._message(calls.RECV, tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> dist.Work:
+        return self._message(calls.RECV, tensors, calls.ANY_RANK, tag)
+
+    def get_group_store(self) -> dist.Store:
+        return self._stock.get_group_store()
+
+    def prepare_for_exit(self) -> None:
+        """Leaves the group usable, for exit hooks that run later, unless something is stuck in it."""
+        self.transport.drain(DRAIN_SECONDS)
+        self.transport.prepare_for_exit()
+        if not self._completer.stop(0.1):
+            self._close()
+
+    def _close(self) -> None:
+        self.transport.close()
+        self._completer.stop(DRAIN_SECONDS)
+
+    def shutdown(self) -> None:
+        self.transport.drain(DRAIN_SECONDS)
+        self._close()
+        self._stock.shutdown()
+
+    def abort(self) -> None:
+        self._close()
+        self._stock.abort()
+
+
+_METHODS = (
+    (calls.BARRIER, c10d.BarrierOptions, Translator.barrier),
+    (calls.ALL_REDUCE, c10d.AllreduceCoalescedOptions, Translator.allreduce_coalesced),
+    (calls.REDUCE, c10d.ReduceOptions, Translator.reduce),
+    (calls.BROADCAST, c10d.BroadcastOptions, Translator.broadcast),
+    (calls.ALL_GATHER, c10d.AllgatherOptions, Translator.allgather),
+    (calls.ALL_GATHER, c10d.AllgatherOptions, Translator.allgather_coalesced),
+    (calls.ALL_GATHER, c10d.AllgatherOptions, Translator.all_gather_single),
+    (calls.ALL_GATHER, c10d.AllgatherOptions, Translator.all_gather_single_coalesced),
+    (calls.GATHER, c10d.GatherOptions, Translator.gather),
+    (calls.SCATTER, c10d.ScatterOptions, Translator.scatter),
+    (calls.REDUCE_SCATTER, c10d.ReduceScatterOptions, Translator.reduce_scatter),
+    (calls.REDUCE_SCATTER, c10d.ReduceScatterOptions, Translator.reduce_scatter_single),
+    (calls.REDUCE_SCATTER, c10d.ReduceScatterOptions, Translator.reduce_scatter_single_coalesced),
+    (calls.ALL_TO_ALL, c10d.AllToAllOptions, Translator.alltoall),
+    (calls.ALL_TO_ALL, c10d.AllToAllOptions, Translator.all_to_all_single),
+)
+for _kind, _options, _translate in _METHODS:
+    for _name in (_translate.__name__, compat.OLD_METHOD_NAMES.get(_translate.__name__, "")):
+        if hasattr(dist.ProcessGroup, _name):
+            setattr(ShmProcessGroup, _name, _method(_name, _kind, _options, _translate))
+
+for _member in (*vars(ShmProcessGroup).values(), *vars(Work).values()):
+    if isinstance(_member, FunctionType):
+        compat.hide_from_dynamo(_member)
