@@ -55,7 +55,7 @@ def _measure(world: "World", folder: Path, megabytes: int, rounds: int) -> dict[
     import torch.distributed.checkpoint as dcp
 
     from oarlock.checkpoint import load, save
-    from oarlock.checkpoint.session import session_of
+    from oarlock.checkpoint.background import session_of
     from oarlock.parallel.compose import parallelize
 
     layers = max(1, round(megabytes * 1e6 / (_BYTES_A_WEIGHT * _WIDTH**2)))

@@ -8,11 +8,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from oarlock.checkpoint import chunks
-from oarlock.checkpoint.entry import Saved
 from oarlock.checkpoint.loading import newest_whole
 from oarlock.checkpoint.ranks import Ranks
-from oarlock.checkpoint.tensors import Incoming
+from oarlock.checkpoint.state import Saved
+from oarlock.checkpoint.tensors import TensorsToLoad
 from oarlock.errors import CheckpointError
 
 
@@ -21,26 +20,26 @@ def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]
 
     Returns the checkpoint that it used, and how many tensors it wrote.
     """
-    found = newest_whole(path, Ranks(0, 1, f"read {path}"), set())
-    if found is None:
+    reader = newest_whole(path, Ranks(0, 1, f"read {path}"), set())
+    if reader is None:
         raise CheckpointError(f"there is no checkpoint in {path}")
-    checkpoint, contents = found
+    checkpoint, contents = reader.path, reader.manifest
     if model not in contents.objects:
         raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(contents.objects)}")
 
-    incoming = Incoming(contents.tensors, torch.device("cpu"))
+    incoming = TensorsToLoad(contents.tensors, torch.device("cpu"))
     # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
     state = incoming.decode(Saved(contents.objects[model], None).joined())
     weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    done, total = 0, sum(tensor.nbytes for _, tensor in incoming.targets)
-    for name, tensor in incoming.targets:
+    done, total = 0, sum(read.box.nbytes for read in incoming.reads)
+    for read in incoming.reads:
         try:
-            chunks.read(checkpoint, contents.tensors, [(name, tensor)])
+            read.run(reader)
         except OSError as error:
             raise CheckpointError(
                 f"cannot read {checkpoint}, which a job may have replaced: {error}"
             ) from error
-        done += tensor.nbytes
+        done += read.box.nbytes
         report(done, total)
 
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")

@@ -1,108 +1,123 @@
-"""Who writes which shard, and which stored ones make up a rank's. torch.distributed.checkpoint plans it."""
+"""The part of each tensor that a rank holds: who writes it, and how it is read back under any layout."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from operator import add, sub
 from typing import NamedTuple
 
 import torch
-from torch.distributed.checkpoint import (
-    ChunkStorageMetadata,
-    DefaultSavePlanner,
-    Metadata,
-    ReadItem,
-    SavePlan,
-    TensorStorageMetadata,
-    WriteItem,
-)
-from torch.distributed.checkpoint.default_planner import (
-    create_default_local_load_plan,
-    create_default_local_save_plan,
-)
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.tensor import DTensor
 
-from oarlock.checkpoint.manifest import Chunk, StoredTensor, data_file_name
+from oarlock.checkpoint.format import StoredChunk, StoredTensor, data_file_name
+from oarlock.checkpoint.storage import Reader
 from oarlock.checkpoint.values import dtype_named, name_of
+from oarlock.errors import CheckpointError
+from oarlock.system import memory
 
 
-class Box(NamedTuple):
-    """The part of a tensor that a rank holds."""
+class Shard(NamedTuple):
+    """The box of a tensor that a rank holds."""
 
     dtype: str
-    whole: tuple[int, ...]
+    global_shape: tuple[int, ...]
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
 
 
-Shard = tuple[str, Box]
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """For use under no_grad, where it costs nothing."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-class Offer(NamedTuple):
-    """The shards that a rank could write."""
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The elements, row-major. For a contiguous tensor on the CPU this is its own memory."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    # Not Tensor.numpy(), after which the user could no longer resize the tensor.
+    return memory.view(dense.data_ptr(), dense.nbytes, dense)
 
-    regular: tuple[Shard, ...]
-    """Likely to be the same at the next save."""
-    passing: tuple[Shard, ...]
+
+def shard_of(tensor: torch.Tensor) -> Shard | None:
+    """None if this rank holds none of the tensor's elements."""
+    dtype, shape = name_of(tensor.dtype), tuple(tensor.shape)
+    if not isinstance(tensor, DTensor) or not tensor.numel():
+        return Shard(dtype, shape, (0,) * len(shape), shape)
+    for item in create_default_local_save_plan({"": tensor}, is_coordinator=True).items:
+        if item.tensor_data and all((chunk := item.tensor_data.chunk).sizes):
+            return Shard(dtype, shape, tuple(chunk.offsets), tuple(chunk.sizes))
+    return None
 
 
-def offer(tensors: Mapping[str, torch.Tensor], passing: Collection[str]) -> Offer:
-    boxes: dict[object, Box] = {}  # Blocks repeat, and to work out a box takes longer than to write it.
-    shards = []
+def shards_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Shard]:
+    known: dict[object, Shard | None] = {}  # Blocks repeat, and to work out a box is slower than to write it.
+    shards = {}
     for name, tensor in tensors.items():
         spread = (id(tensor.device_mesh), tensor.placements) if isinstance(tensor, DTensor) else None
         kind = tensor.dtype, tensor.shape, spread
-        box = boxes.get(kind) or boxes.setdefault(kind, _box_of(tensor))
-        # An empty shard can have the offsets of a real one, and would then pass for its copy.
-        if all(box.shape) or not all(box.whole):
-            shards.append((name, box))
-    return Offer(*(tuple(s for s in shards if (s[0] in passing) == wanted) for wanted in (False, True)))
+        if shard := known.get(kind) or known.setdefault(kind, shard_of(tensor)):
+            shards[name] = shard
+    return shards
 
 
-def _box_of(tensor: torch.Tensor) -> Box:
-    for item in create_default_local_save_plan({"": tensor}, is_coordinator=True).items:
-        assert item.tensor_data is not None
-        chunk = item.tensor_data.chunk
-        return Box(name_of(tensor.dtype), tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes))
-    return Box(name_of(tensor.dtype), tuple(tensor.shape), (0,), (0,))  # This rank is outside its mesh.
-
-
-def assign(offers: list[Offer]) -> tuple[list[list[str]], dict[str, StoredTensor]]:
-    """Gives each shard to one rank that has it. Returns the names that each writes, and where all will be."""
-    regular, passing = (_share_out(of_ranks) for of_ranks in zip(*offers, strict=True))
-    shares = [first + second for first, second in zip(regular, passing, strict=True)]
+def assign(of_ranks: list[dict[str, Shard]]) -> tuple[list[list[str]], dict[str, StoredTensor]]:
+    """Gives each shard to the least busy rank that has it. Returns what each writes, and where it goes."""
+    holders: dict[tuple[str, Shard], list[int]] = {}
+    for rank, shards in enumerate(of_ranks):
+        for named in shards.items():
+            holders.setdefault(named, []).append(rank)
+    names: list[list[str]] = [[] for _ in of_ranks]
+    sizes = [0] * len(of_ranks)
     stored: dict[str, StoredTensor] = {}
-    for rank, share in enumerate(shares):
-        file, start = data_file_name(rank), 0
-        for name, box in share:
-            entry = stored.setdefault(name, StoredTensor(box.dtype, list(box.whole), []))
-            entry.chunks.append(Chunk(list(box.offsets), list(box.shape), file, start))
-            start += math.prod(box.shape) * dtype_named(box.dtype).itemsize
-    return [[name for name, _ in share] for share in shares], stored
+    for (name, shard), ranks in sorted(holders.items(), key=lambda item: len(item[1])):
+        rank = min(ranks, key=sizes.__getitem__)
+        tensor = stored.setdefault(name, StoredTensor(shard.dtype, [*shard.global_shape], []))
+        if (tensor.dtype, *tensor.shape) != (shard.dtype, *shard.global_shape):
+            raise CheckpointError(f"the ranks disagree on the shape or the dtype of {name}")
+        tensor.chunks.append(StoredChunk([*shard.offsets], [*shard.shape], data_file_name(rank), sizes[rank]))
+        names[rank].append(name)
+        sizes[rank] += math.prod(shard.shape) * dtype_named(shard.dtype).itemsize
+    for name, tensor in stored.items():
+        if sum(math.prod(chunk.shape) for chunk in tensor.chunks) != math.prod(tensor.shape):
+            raise CheckpointError(f"the ranks' shards of {name} do not add up to one tensor")
+    return names, stored
 
 
-# Planning would take most of the time for which a save in the background holds the training.
-@lru_cache(maxsize=4)
-def _share_out(of_ranks: tuple[tuple[Shard, ...], ...]) -> list[list[Shard]]:
-    offers = [SavePlan([_write_item(*shard) for shard in shards]) for shards in of_ranks]
-    plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(offers)
-    chosen = [{item.index.fqn for item in plan.items} for plan in plans]
-    return [[s for s in shards if s[0] in names] for shards, names in zip(of_ranks, chosen, strict=True)]
+class Read(NamedTuple):
+    """Fills `box` from the elements of `chunk` that begin at `offsets` in it."""
+
+    chunk: StoredChunk
+    dtype: torch.dtype
+    offsets: list[int]
+    box: torch.Tensor
+
+    @torch.no_grad()
+    def run(self, reader: Reader) -> None:
+        """Reads the rows that the box touches: straight into it, if it wants them just as they lie."""
+        chunk, dtype, offsets, box = self
+        shape = (*box.shape[:1], *chunk.shape[1:])
+        direct = box.is_cpu and box.is_contiguous() and box.dtype == dtype and box.shape == shape
+        rows = box if direct else torch.empty(shape, dtype=dtype, device="cpu")
+        start = chunk.start + sum(offsets[:1]) * math.prod(shape[1:]) * dtype.itemsize
+        reader.read_into(bytes_of(rows), chunk.file, start)
+        if not direct:
+            box.copy_(_narrow(rows, (0, *offsets[1:])[: box.ndim], box.shape))
 
 
-def _write_item(name: str, box: Box) -> WriteItem:
-    chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.shape))
-    data = TensorWriteData(chunk, TensorProperties(dtype_named(box.dtype)), torch.Size(box.whole))
-    return WriteItem(MetadataIndex(name, box.offsets), WriteItemType.SHARD, tensor_data=data)
+def reads_for(stored: StoredTensor, target: torch.Tensor) -> Iterator[Read]:
+    """What fills this rank's part of `target`."""
+    if (shard := shard_of(target)) is None:
+        return
+    local = local_part(target.detach())
+    for chunk in stored.chunks:
+        starts = list(map(max, shard.offsets, chunk.offsets))
+        ends = map(min, map(add, shard.offsets, shard.shape), map(add, chunk.offsets, chunk.shape))
+        lengths = list(map(sub, ends, starts))
+        if all(length > 0 for length in lengths):
+            box = _narrow(local, list(map(sub, starts, shard.offsets)), lengths)
+            yield Read(chunk, dtype_named(stored.dtype), list(map(sub, starts, chunk.offsets)), box)
 
 
-def overlaps(stored: StoredTensor, target: torch.Tensor) -> Iterator[tuple[Chunk, ReadItem]]:
-    """The stored chunks that this rank's part of `target` needs, and what it needs of each."""
-    chunks = {torch.Size(chunk.offsets): chunk for chunk in stored.chunks}
-    boxes = [ChunkStorageMetadata(offsets, torch.Size(chunk.shape)) for offsets, chunk in chunks.items()]
-    described = TensorStorageMetadata(TensorProperties(target.dtype), torch.Size(stored.shape), boxes)
-    for item in create_default_local_load_plan({"": target}, Metadata({"": described})).items:
-        if item.lengths.numel():
-            assert item.storage_index.offset is not None
-            yield chunks[item.storage_index.offset], item
+def _narrow(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(at, at + count) for at, count in zip(offsets, lengths, strict=True))]

@@ -8,20 +8,19 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from oarlock.checkpoint import values
-from oarlock.checkpoint.chunks import bytes_of
-from oarlock.checkpoint.manifest import StoredTensor
+from oarlock.checkpoint.format import StoredTensor
+from oarlock.checkpoint.shards import Read, bytes_of, reads_for
 from oarlock.checkpoint.values import Json
 from oarlock.errors import CheckpointError
 
 _COUNTERS = {"step", "mu_product", "mu", "eta"}  # of PyTorch's optimizers
 
 
-class Outgoing:
+class TensorsToSave:
     """Names the tensors of this rank's states. Ranks store one copy of what has the same name."""
 
     def __init__(self, alone: bool) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.named_by_content: set[str] = set()
         self._alone = alone
 
     def add(self, where: str, tensor: torch.Tensor, *, synced: bool = False) -> str:
@@ -39,7 +38,6 @@ class Outgoing:
             digest = hashlib.sha256(repr((tensor.shape, tensor.dtype)).encode())
             digest.update(bytes_of(tensor))
             where += f"#{digest.hexdigest()[:16]}"
-            self.named_by_content.add(where)
         while self.tensors.setdefault(where, tensor) is not tensor:
             where += "'"  # as for the keys 1 and "1"
         return where
@@ -48,12 +46,12 @@ class Outgoing:
         return values.encode(value, where, lambda place, tensor: self.add(place, tensor, synced=synced))
 
 
-class Incoming:
-    """Notes where each stored tensor is to go. Nothing is overwritten until the notes are carried out."""
+class TensorsToLoad:
+    """Collects the reads that fill this rank's tensors. Nothing is overwritten until they are run."""
 
     def __init__(self, stored: Mapping[str, StoredTensor], device: torch.device) -> None:
         self.stored = stored
-        self.targets: list[tuple[str, torch.Tensor]] = []
+        self.reads: list[Read] = []
         self._device = device
 
     def decode(self, node: Json, like: Any = None) -> Any:
@@ -69,11 +67,11 @@ class Incoming:
                 return self.into(node, like)
             if shape == parameter.shape:
                 return self.into(node, torch.empty_like(parameter, dtype=dtype))
-            whole = self._allocate(node, None)
+            full = self._allocate(node, None)
             if not isinstance(parameter, DTensor):
-                return whole
+                return full
             mesh = parameter.device_mesh
-            return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+            return DTensor.from_local(full, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
         if parameter.ndim == 0 and not present:
             # Here the shape cannot tell a moment, which is laid out like the parameter, from a counter.
@@ -81,7 +79,7 @@ class Incoming:
         return values.decode(node, present, allocate, self._device)
 
     def into(self, node: Json, target: torch.Tensor) -> torch.Tensor:
-        self.targets.append((node["name"], target))
+        self.reads += reads_for(self.stored[node["name"]], target)
         return target
 
     def _describe(self, node: Json) -> tuple[torch.Size, torch.dtype]:

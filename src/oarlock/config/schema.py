@@ -11,8 +11,6 @@ from oarlock.errors import ConfigError
 
 MAX_RANKS = 1_048_576
 
-Mode = Literal["single", "ddp", "fsdp"]
-
 _COLLECTIVE_KEYS = [
     f"data.collective_{name}" for name in ("num_nodes", "global_address", "node_address", "data_service_port")
 ]
@@ -70,7 +68,7 @@ class Collective:
 class ParallelConfig(Table):
     """The `[parallel]` table. None means "derive it". A mapping may stand for any of the inner tables."""
 
-    mode: Mode | None = None
+    mode: Literal["single", "ddp", "fsdp"] | None = None
     world_size: int | None = None
     microbatches: int = 1
     precision: Literal["fp32", "bf16"] = "fp32"

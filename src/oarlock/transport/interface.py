@@ -6,10 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from oarlock.monitor.activity import Wait
-from oarlock.shm.calls import DTYPES, Call
+from oarlock.shm.calls import DTYPES, Call, dtype_code
 
 Buffers = torch.Tensor | list[torch.Tensor] | None
 """Contiguous CPU memory: one tensor, where the ranks' pieces lie in a row, or a tensor for each rank."""
+
+
+DTYPE_CODES: dict[torch.dtype, int] = {
+    dtype: dtype_code(name, dtype.itemsize) for name in DTYPES if (dtype := getattr(torch, name, None))
+}
 
 
 class Collective(NamedTuple):
@@ -28,8 +33,9 @@ class Collective(NamedTuple):
 
     @property
     def call(self) -> Call:
-        dtype = DTYPES.index(str(self.dtype).removeprefix("torch."))
-        return Call(self.kind, dtype, self.reduction, self.root, self.elements, self.parts)
+        return Call(
+            self.kind, DTYPE_CODES[self.dtype] & 0xFF, self.reduction, self.root, self.elements, self.parts
+        )
 
 
 class NeedsGloo(Exception):

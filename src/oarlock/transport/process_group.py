@@ -14,10 +14,9 @@ from oarlock._torch_compat.c10d import is_profiling
 from oarlock.errors import CollectiveError
 from oarlock.shm import calls
 from oarlock.shm.calls import ALL_REDUCE
-from oarlock.transport.arguments import Request, Translator, only
-from oarlock.transport.interface import Collective, NeedsGloo, Transport
+from oarlock.transport.arguments import REDUCTIONS, Request, Staging, Translator, only
+from oarlock.transport.interface import DTYPE_CODES, Collective, NeedsGloo, Transport
 from oarlock.transport.single_host import SingleHost
-from oarlock.transport.tensors import DTYPE_CODES, REDUCTIONS, Staging
 from oarlock.transport.work import Completer, Work, seconds_of
 
 DRAIN_SECONDS = 1.0

@@ -13,8 +13,7 @@ from oarlock.monitor.wording import numbered
 from oarlock.shm.calls import ANY_RANK, DONE, MISMATCHED, PENDING, SEND, Call, State
 from oarlock.shm.segment import Segment
 from oarlock.transport import failures
-from oarlock.transport.interface import Buffers, Collective
-from oarlock.transport.tensors import DTYPE_CODES
+from oarlock.transport.interface import DTYPE_CODES, Buffers, Collective
 
 if TYPE_CHECKING:
     from oarlock.shm._core import Op

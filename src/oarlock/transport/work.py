@@ -14,9 +14,9 @@ from oarlock._torch_compat.c10d import at_end_of_ddp_backward, is_in_ddp_hook
 from oarlock.errors import CollectiveError
 from oarlock.monitor.activity import THREAD_PREFIX
 from oarlock.shm.calls import ANY_RANK
+from oarlock.transport.arguments import Staging
 from oarlock.transport.interface import Transport
 from oarlock.transport.single_host import POLL_SECONDS
-from oarlock.transport.tensors import Staging
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:

@@ -7,22 +7,23 @@ from typing import Any
 import msgspec
 
 from oarlock import __version__
+from oarlock.config import Runtime
 from oarlock.errors import CheckpointError
 
 VERSION = 1
-FILE_NAME = "manifest.json"
+MANIFEST_NAME = "manifest.json"
 
 
 class Damaged(CheckpointError):
     """A checkpoint's files are not as they were written. An older checkpoint may still be whole."""
 
 
-class File(msgspec.Struct):
+class StoredFile(msgspec.Struct):
     size: int
     crc32: int
 
 
-class Chunk(msgspec.Struct):
+class StoredChunk(msgspec.Struct):
     """A box of a tensor's elements, row-major and little-endian, from byte `start` of `file`."""
 
     offsets: list[int]
@@ -34,7 +35,7 @@ class Chunk(msgspec.Struct):
 class StoredTensor(msgspec.Struct):
     dtype: str
     shape: list[int]
-    chunks: list[Chunk]
+    chunks: list[StoredChunk]
 
 
 class StoredObject(msgspec.Struct):
@@ -45,7 +46,7 @@ class StoredObject(msgspec.Struct):
     state_of_rank: list[int]
 
 
-class Layout(msgspec.Struct, frozen=True):
+class StoredLayout(msgspec.Struct, frozen=True):
     """What decides which rows, blocks and random numbers a rank gets."""
 
     world_size: int
@@ -53,10 +54,15 @@ class Layout(msgspec.Struct, frozen=True):
     virtual_stages_per_rank: int
     tensor_size: int
 
+    @classmethod
+    def of(cls, runtime: Runtime) -> "StoredLayout":
+        virtual = runtime.config.pipeline.virtual_stages_per_rank
+        return cls(runtime.world_size, runtime.stage_count, virtual, runtime.tensor_parallel_size)
+
 
 class Manifest(msgspec.Struct):
-    layout: Layout
-    files: dict[str, File]
+    layout: StoredLayout
+    files: dict[str, StoredFile]
     objects: dict[str, StoredObject]
     tensors: dict[str, StoredTensor]
 
@@ -86,7 +92,7 @@ def dumps(manifest: Manifest) -> bytes:
 
 
 def read(checkpoint: Path) -> Manifest:
-    path = checkpoint / FILE_NAME
+    path = checkpoint / MANIFEST_NAME
     try:
         text = path.read_bytes()
         head = msgspec.json.decode(text, type=_Version)

@@ -1,4 +1,4 @@
-"""The folder of numbered checkpoints. Only rank 0 changes it.
+"""The folder of numbered checkpoints, and their files. Only rank 0 makes and deletes checkpoints.
 
 A checkpoint gets its name by a rename, when all of it is on disk, and loses it by a rename before any of it
 is deleted. So whenever a job dies, what has the name is whole, and what has the suffix is debris.
@@ -7,18 +7,21 @@ is deleted. So whenever a job dies, what has the name is whole, and what has the
 import contextlib
 import os
 import re
-from collections.abc import Collection
+import zlib
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from oarlock.checkpoint import manifest
+from oarlock.checkpoint import format
+from oarlock.checkpoint.format import MANIFEST_NAME, Damaged, Manifest, StoredFile, data_file_name
 from oarlock.errors import CheckpointError
 
 _PARTIAL = ".partial"
 _NAME = re.compile(r"oarlock-([0-9]{6,})(\.partial)?")
 _DATA_FILE = re.compile(r"rank-[0-9]{5,}\.bin")
+_PIECE_BYTES = 1 << 20  # small enough to be still in the cache when its checksum is taken
 
 
-def checked(path: object) -> Path:
+def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"save and load take the path first, not a {type(path).__name__}")
     if "://" in os.fspath(path):
@@ -51,14 +54,26 @@ def begin(folder: Path) -> str:
     return name
 
 
-def commit(partial: Path, contents: manifest.Manifest) -> None:
+def write_file(path: Path, blocks: Iterable[memoryview]) -> StoredFile:
+    size = crc = 0
+    try:
+        with open(path, "xb") as file:
+            for block in blocks:
+                crc = zlib.crc32(block, crc)
+                size += file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        hint = "; all ranks must save to one shared folder" if isinstance(error, FileNotFoundError) else ""
+        raise OSError(f"{path}: {error.strerror}{hint}") from error
+    return StoredFile(size, crc)
+
+
+def commit(partial: Path, contents: Manifest) -> None:
     """Turns synced data files into a checkpoint."""
     if absent := contents.files.keys() - os.listdir(partial):
         raise CheckpointError(f"cannot see {partial / min(absent)}; all ranks must save to one shared folder")
-    with open(partial / manifest.FILE_NAME, "xb") as file:
-        file.write(manifest.dumps(contents))
-        file.flush()
-        os.fsync(file.fileno())
+    write_file(partial / MANIFEST_NAME, [memoryview(format.dumps(contents))])
     _sync(partial)
     partial.rename(partial.with_suffix(""))
     _sync(partial.parent)
@@ -83,15 +98,42 @@ def discard(partial: Path) -> None:
         partial.rmdir()
 
 
+class Reader:
+    """Reads one checkpoint."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = format.read(path)
+
+    def verify(self, name: str) -> None:
+        path, expected = self.path / name, self.manifest.files[name]
+        try:
+            size = path.stat().st_size
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        if size != expected.size:
+            raise Damaged(f"{path} has {size:,} bytes and should have {expected.size:,}")
+        crc, piece = 0, memoryview(bytearray(_PIECE_BYTES))
+        with open(path, "rb", buffering=0) as file:
+            while count := file.readinto(piece):
+                crc = zlib.crc32(piece[:count], crc)
+        if crc != expected.crc32:
+            raise Damaged(f"{path} has been altered: its checksum is wrong")
+
+    def read_into(self, target: memoryview, name: str, start: int) -> None:
+        with open(self.path / name, "rb") as file:
+            file.seek(start)
+            if file.readinto(target) != len(target):
+                raise Damaged(f"{file.name} ends too early")
+
+
 def _is_checkpoint(path: Path) -> bool:
     """Goes by the files as well as the name, since users copy a checkpoint to keep it."""
-    return (path / manifest.data_file_name(0)).is_file() or (
-        path.is_dir() and bool(_NAME.fullmatch(path.name))
-    )
+    return (path / data_file_name(0)).is_file() or (path.is_dir() and bool(_NAME.fullmatch(path.name)))
 
 
 def _is_ours(name: str) -> bool:
-    return name == manifest.FILE_NAME or bool(_DATA_FILE.fullmatch(name))
+    return name == MANIFEST_NAME or bool(_DATA_FILE.fullmatch(name))
 
 
 def _entries(folder: Path) -> list[Path]:

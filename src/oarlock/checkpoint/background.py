@@ -1,0 +1,128 @@
+"""The save that is being written in the background, and what else one world's saves and loads share."""
+
+import atexit
+import pickle
+import threading
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from oarlock.checkpoint.ranks import Exchange
+from oarlock.checkpoint.shards import bytes_of
+from oarlock.errors import CheckpointError
+from oarlock.system import memory
+from oarlock.world import World, on_close
+
+_GRACE_SECONDS = 30
+
+
+class _PrivateExchange(Exchange):
+    """It is apart from the training's collectives, and outlives their groups."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        assert dist.group.WORLD is not None
+        token = [uuid.uuid4().hex]
+        dist.broadcast_object_list(token, src=0)
+        store = dist.PrefixStore(f"oarlock/checkpoint/{token[0]}", dist.group.WORLD.get_group_store())
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
+        self._rank = rank
+        self._others = range(1, size)
+
+    def gather(self, part: Any) -> list[Any]:
+        if self._rank == 0:
+            return [part, *map(self._receive, self._others)]
+        self._send(part, 0)
+        return []
+
+    def scatter(self, answers: list[Any]) -> Any:
+        if self._rank != 0:
+            return self._receive(0)
+        for rank in self._others:
+            self._send(answers[rank], rank)
+        return answers[0]
+
+    def _send(self, value: Any, rank: int) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        for tensor in (torch.tensor([len(data)], device="cpu"), data):
+            self._gloo.send([tensor], rank, 0).wait()
+
+    def _receive(self, rank: int) -> Any:
+        size = torch.tensor([0], device="cpu")
+        self._gloo.recv([size], rank, 0).wait()
+        data = bytearray(int(size))
+        self._gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
+        return pickle.loads(data)
+
+
+class Session:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.damaged: set[Path] = set()
+        """Checkpoints that `load` passed over. They must not push whole ones out."""
+        self._buffer = memoryview(bytearray())  # kept, since touching new pages is the slow part
+        self._writer: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    @cached_property
+    def exchange(self) -> Exchange:
+        return _PrivateExchange(self.world.rank, self.world.size) if self.world.size > 1 else Exchange()
+
+    def snapshot(self, tensors: list[torch.Tensor]) -> memoryview:
+        """A copy of this rank's data file."""
+        size, start = sum(tensor.nbytes for tensor in tensors), 0
+        if size > len(self._buffer):
+            self._buffer = memory.allocate(size + size // 64)  # with room for a state that grows a little
+        for tensor in tensors:
+            self._buffer[start : start + tensor.nbytes] = bytes_of(tensor)
+            start += tensor.nbytes
+        return self._buffer[:size]
+
+    def start(self, write: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                write()
+            except Exception as error:
+                self._error = error
+
+        # A daemon, so that a frozen peer cannot keep a failed rank from leaving.
+        self._writer = threading.Thread(target=run, name="checkpoint writer", daemon=True)
+        self._writer.start()
+
+    def join(self, timeout: float | None = None) -> None:
+        if self._writer is not None:
+            self._writer.join(timeout)
+
+    def wait(self) -> None:
+        """Until the save in the background is over. Raises its error."""
+        self.join()
+        error, self._writer, self._error = self._error, None, None
+        if isinstance(error, CheckpointError):
+            raise error
+        if error is not None:
+            raise CheckpointError(f"the save in the background failed: {error}") from error
+
+
+_sessions: list[Session] = []
+
+
+def session_of(world: World) -> Session:
+    if not _sessions or _sessions[0].world is not world:
+        _sessions[:] = [Session(world)]
+        on_close(world, _close)
+    return _sessions[0]
+
+
+def _close() -> None:
+    _sessions.pop().wait()
+
+
+@atexit.register
+def _give_grace() -> None:
+    """A script that fails skips `_close`, but its last checkpoint is the one that it will want."""
+    for session in _sessions:
+        session.join(_GRACE_SECONDS)
