@@ -65,7 +65,7 @@ class Session:
         self.damaged: set[Path] = set()
         """Checkpoints that `load` passed over. They must not push whole ones out."""
         self._buffer = memoryview(bytearray())  # kept, since touching new pages is the slow part
-        self._writer: threading.Thread | None = None
+        self.writer: threading.Thread | None = None
         self._error: Exception | None = None
 
     @cached_property
@@ -90,17 +90,14 @@ class Session:
                 self._error = error
 
         # A daemon, so that a frozen peer cannot keep a failed rank from leaving.
-        self._writer = threading.Thread(target=run, name="checkpoint writer", daemon=True)
-        self._writer.start()
-
-    def join(self, timeout: float | None = None) -> None:
-        if self._writer is not None:
-            self._writer.join(timeout)
+        self.writer = threading.Thread(target=run, name="checkpoint writer", daemon=True)
+        self.writer.start()
 
     def wait(self) -> None:
         """Until the save in the background is over. Raises its error."""
-        self.join()
-        error, self._writer, self._error = self._error, None, None
+        if self.writer:
+            self.writer.join()
+        error, self.writer, self._error = self._error, None, None
         if isinstance(error, CheckpointError):
             raise error
         if error is not None:
@@ -125,4 +122,5 @@ def _close() -> None:
 def _give_grace() -> None:
     """A script that fails skips `_close`, but its last checkpoint is the one that it will want."""
     for session in _sessions:
-        session.join(_GRACE_SECONDS)
+        if session.writer:
+            session.writer.join(_GRACE_SECONDS)

@@ -150,8 +150,6 @@ def _number(entry: Path) -> int:
 
 
 def _sync(folder: Path) -> None:
-    if os.name != "posix":
-        return  # Windows cannot open a folder, and journals renames by itself.
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -101,25 +101,21 @@ def _parallel_table(document: dict[str, Any]) -> Settings:
         nested = [key for key, _ in flatten(document) if ".parallel." in key]
         found = f"[{nested[0].partition('.parallel.')[0]}.parallel]" if nested else ", ".join(document)
         raise ConfigError(f"there is no [parallel] table, only {found}; put the keys under [parallel]")
-    pairs = list(flatten(ours))
-    if "parallel" in dict(pairs):
+    if "parallel" in dict(flatten(ours)):
         raise ConfigError("parallel must be one table; write its header as [parallel]")
-    return ParallelConfig.parse_pairs((key.removeprefix("parallel."), value) for key, value in pairs)
+    return ParallelConfig.parse(ours, "parallel.")
 
 
 def _refuse_strays(others: dict[str, Any]) -> None:
     """Other tables belong to other programs, unless all that they hold would be valid as ours."""
     for name, value in others.items():
-        if isinstance(value, dict) and value and _is_misspelt(name) and _is_ours(value):
+        is_misspelt = difflib.get_close_matches(normal_key(name), ["parallel"], cutoff=0.75)
+        if is_misspelt and isinstance(value, dict) and _is_ours(value):
             raise ConfigError(f"unknown table [{name}]; did you mean [parallel]?")
         if value != {} and _is_ours({name: value}):
             if isinstance(value, dict):
                 raise ConfigError(f"[{name}] is outside [parallel]; write its header as [parallel.{name}]")
             raise ConfigError(f"{name} is outside [parallel]; put the header [parallel] above it")
-
-
-def _is_misspelt(name: str) -> bool:
-    return bool(difflib.get_close_matches(normal_key(name), ["parallel"], cutoff=0.75))
 
 
 def _is_ours(table: dict[str, Any]) -> bool:

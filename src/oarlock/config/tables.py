@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import json
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from operator import attrgetter
 from types import NoneType, UnionType
@@ -23,15 +23,12 @@ class Table:
     """A table whose fields are values or further tables. Every whole number in it is at least 1."""
 
     @classmethod
-    def parse(cls, table: Mapping[str, Any]) -> Settings:
+    def parse(cls, table: Mapping[str, Any], prefix: str = "") -> Settings:
         """Checks each key and value of a nested or dotted mapping, but not how they fit together."""
-        return cls.parse_pairs(flatten(table))
-
-    @classmethod
-    def parse_pairs(cls, pairs: Iterable[tuple[str, Any]]) -> Settings:
         kinds = cls.kinds()
         settings: Settings = {}
-        for key, value in pairs:
+        for key, value in flatten(table):
+            key = key.removeprefix(prefix)
             if value is None:
                 continue
             if key not in kinds:
