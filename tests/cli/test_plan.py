@@ -84,6 +84,10 @@ def test_flags_override_the_file_which_replaces_the_variables_file(plan, tmp_pat
         ("--set microbatches", "write KEY=VALUE"),
         ("--set microbatch=2", "did you mean parallel.microbatches?"),
         ("--fsdp --set mode=ddp", '--fsdp contradicts --set parallel.mode = "ddp"'),
+        ("--set \x1b[2J=1", r"--set \x1b[2J=1: unknown key parallel.\x1b[2j"),
+        ("--set \x1b[2J", r"--set \x1b[2J has no value"),
+        ("--config \x1b[2J", r"config file \x1b[2J:"),
+        pytest.param("--tp " + "9" * 5000, "999... is not valid", id="5,000 digits"),
         ("--config absent.toml", "cannot read the config file absent.toml"),
     ],
 )

@@ -24,3 +24,10 @@ def test_every_form_of_a_config_means_the_same(tmp_path):
 def test_damaged_flags_are_refused():
     with pytest.raises(ConfigError, match="OARLOCK_CONFIG_FLAGS='--tp 2' is not"):
         load_config(None, {"OARLOCK_CONFIG_FLAGS": "--tp 2"})
+
+
+def test_a_mapping_that_holds_itself_is_refused():
+    table = {}
+    table["data"] = table
+    with pytest.raises(ConfigError, match="more than 1,000 parts"):
+        load_config(table, {})

@@ -6,7 +6,7 @@ import os
 
 from oarlock.config import ParallelConfig, load_config
 from oarlock.config.sources import FILE_VARIABLE, FLAGS_VARIABLE, settings_of
-from oarlock.config.tables import Settings, normal_key, quote
+from oarlock.config.tables import Settings, excerpt, normal_key, quote
 from oarlock.errors import ConfigError
 
 
@@ -43,7 +43,9 @@ def _flag_settings(args: argparse.Namespace) -> Settings:
     for assignment in args.set:
         key, has_value, value = assignment.partition("=")
         if not has_value:
-            raise ConfigError(f"--set {assignment} has no value; write KEY=VALUE, such as microbatches=4")
+            raise ConfigError(
+                f"--set {excerpt(assignment)} has no value; write KEY=VALUE, such as microbatches=4"
+            )
         key = normal_key(key).removeprefix("parallel.")
         settings |= _parse(f"--set {assignment}", key, value.strip().strip("\"'"))
     shorthands = [
@@ -54,7 +56,9 @@ def _flag_settings(args: argparse.Namespace) -> Settings:
     for flag, key, given in shorthands:
         for value in _parse(flag, key, given).values():
             if settings.setdefault(key, value) != value:
-                raise ConfigError(f"{flag} contradicts --set {quote(key, settings[key])}; keep one of them")
+                raise ConfigError(
+                    f"{excerpt(flag)} contradicts --set {quote(key, settings[key])}; keep one of them"
+                )
     if args.pp is not None:
         # The flag also overrides a file that has switched the pipeline on or off.
         settings.setdefault("pipeline.enabled", settings["pipeline.stage_count"] > 1)
@@ -65,4 +69,4 @@ def _parse(flag: str, key: str, value: str | None) -> Settings:
     try:
         return ParallelConfig.parse({key: value})
     except ConfigError as error:
-        raise ConfigError(f"{flag}: {error}") from None
+        raise ConfigError(f"{excerpt(flag)}: {error}") from None

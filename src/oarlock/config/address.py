@@ -3,6 +3,7 @@
 import ipaddress
 import re
 
+from oarlock.config.tables import excerpt
 from oarlock.errors import ConfigError
 
 _HOST_NAME = re.compile(r"\w[\w.-]*")
@@ -15,13 +16,15 @@ def parse_host(text: str, source: str) -> str:
         try:
             ipaddress.IPv6Address(host)
         except ValueError:
-            raise ConfigError(f"{source} needs a host name or an IP address, not {text!r}") from None
+            raise ConfigError(
+                f"{source} needs a host name or an IP address, not {excerpt(repr(text))}"
+            ) from None
     return host
 
 
 def parse_port(text: str, source: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) <= 5 and 1 <= int(text) <= 65535):
-        raise ConfigError(f"{source} needs a port from 1 to 65535, not {text!r}")
+        raise ConfigError(f"{source} needs a port from 1 to 65535, not {excerpt(repr(text))}")
     return int(text)
 
 
@@ -29,10 +32,12 @@ def parse_endpoint(text: str, source: str) -> tuple[str, int]:
     """Splits `host:port` or `tcp://host:port`."""
     scheme, has_scheme, rest = text.rpartition("://")
     if has_scheme and scheme.lower() != "tcp":
-        raise ConfigError(f"{source} has the scheme {scheme}://; write tcp://host:port, or host:port")
+        raise ConfigError(
+            f"{source} has the scheme {excerpt(scheme)}://; write tcp://host:port, or host:port"
+        )
     host, has_port, port = rest.removesuffix("/").rpartition(":")
     if not has_port or rest.endswith("]"):
-        raise ConfigError(f"{source} has no port; write host:port, such as {rest}:29400")
+        raise ConfigError(f"{source} has no port; write host:port, such as {excerpt(rest)}:29400")
     if ":" in host and not host.startswith("["):
         raise ConfigError(f"{source} is ambiguous; write an IPv6 address in brackets, as in [::1]:29400")
     return parse_host(host, source), parse_port(port, source)

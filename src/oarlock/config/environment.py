@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from oarlock.config import slurm
 from oarlock.config.address import parse_host, parse_port
 from oarlock.config.schema import Collective
+from oarlock.config.tables import excerpt
 from oarlock.errors import ConfigError
 
 
@@ -41,7 +42,9 @@ def read_number(environ: Mapping[str, str], name: str, least: int = 0) -> Number
     if not text:
         return None
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) >= least):
-        raise ConfigError(f"{name}={environ[name]!r} is not valid; give a whole number, {least} or more")
+        raise ConfigError(
+            f"{name}={excerpt(repr(environ[name]))} is not valid; give a whole number, {least} or more"
+        )
     return Number(name, int(text))
 
 

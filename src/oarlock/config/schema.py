@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from oarlock.config.address import join_endpoint, parse_address, parse_endpoint, parse_port
-from oarlock.config.tables import Settings, Table, quote
+from oarlock.config.tables import Settings, Table, excerpt, quote
 from oarlock.config.topology import AXES
 from oarlock.errors import ConfigError
 
@@ -131,7 +131,7 @@ class ParallelConfig(Table):
         """This config with every size filled in. `source` says in errors where the world size came from."""
         job = source or f"a job of {world_size} rank{'s' * (world_size != 1)}"
         if world_size > MAX_RANKS:
-            raise ConfigError(f"{world_size:,} ranks are more than the limit of {MAX_RANKS:,}")
+            raise ConfigError(f"{excerpt(f'{world_size:,}')} ranks are more than the limit of {MAX_RANKS:,}")
         if self.world_size not in (None, world_size):
             raise ConfigError(
                 f"{self._quote('world_size')} does not match {job}; make them equal, or leave world_size out"

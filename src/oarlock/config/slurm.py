@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
+from oarlock.config.tables import excerpt
 from oarlock.errors import ConfigError
 from oarlock.system.slurm import node_address as node_address
 
@@ -25,7 +26,9 @@ def expand_hosts(hosts: str) -> list[str]:
     """The names in a list such as "gpu[01-03,07],rack[1-2]n[1-2]", in order."""
     entry = r"(?:[^,\[\]]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
     if not re.fullmatch(f"{entry}(?:,{entry})*", hosts):
-        raise ConfigError(f"{hosts!r} is not a Slurm host list; set MASTER_ADDR to the first node")
+        raise ConfigError(
+            f"{excerpt(repr(hosts))} is not a Slurm host list; set MASTER_ADDR to the first node"
+        )
     names: list[str] = []
     for pattern in re.findall(entry, hosts):
         pieces = re.split(r"\[(.*?)\]", pattern)

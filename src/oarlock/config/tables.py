@@ -17,6 +17,14 @@ from oarlock.errors import ConfigError
 Settings = dict[str, Any]
 """Values by their dotted key below `parallel.`, such as {"tensor.size": 2}."""
 
+MAX_KEY_PARTS = 1000
+MAX_DIGITS = 100
+_MAX_TEXT = 1000
+_MAX_QUOTED = 80
+
+TOO_MANY_PARTS = f"a key has more than {MAX_KEY_PARTS:,} parts, which is the limit"
+TOO_MANY_DIGITS = f"a number has more than {MAX_DIGITS} digits, which is the limit"
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -32,7 +40,7 @@ class Table:
             if value is None:
                 continue
             if key not in kinds:
-                raise ConfigError(_unknown(key, value, list(kinds)))
+                raise ConfigError(_unknown(excerpt(key), value, list(kinds)))
             value = _convert(key, value, kinds[key])
             if settings.setdefault(key, value) != value:
                 raise ConfigError(
@@ -70,13 +78,25 @@ class Table:
                 arguments[field.name] = settings.get(prefix + field.name, field.default)
         return arguments
 
+    def fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def value_of(self, key: str) -> Any:
         return attrgetter(key)(self)
 
 
+def excerpt(text: str) -> str:
+    """A user's text as a message may hold it: short, on one line, and with no codes for the terminal."""
+    start = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_QUOTED])
+    return start + "..." * (len(text) > _MAX_QUOTED)
+
+
 def show(value: object) -> str:
     """A value as TOML spells it."""
-    return json.dumps(value, default=str, ensure_ascii=False)
+    try:
+        return excerpt(json.dumps(value, default=str, ensure_ascii=False))
+    except (RecursionError, TypeError, ValueError):
+        return f"(a {type(value).__name__} too large to show)"
 
 
 def quote(key: str, value: object) -> str:
@@ -87,13 +107,16 @@ def normal_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        key = prefix + normal_key(name)
-        if isinstance(value, Table):
-            value = vars(value)
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{key}.")
+def flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each value with its dotted key."""
+    pending = [(normal_key(name), value) for name, value in table.items()][::-1]
+    while pending:
+        key, value = pending.pop()
+        if key.count(".") >= MAX_KEY_PARTS:
+            raise ConfigError(TOO_MANY_PARTS)
+        inner = value.fields() if isinstance(value, Table) else value
+        if isinstance(inner, Mapping):
+            pending += [(f"{key}.{normal_key(name)}", item) for name, item in inner.items()][::-1]
         else:
             yield key, value
 
@@ -110,14 +133,18 @@ def _convert(key: str, given: Any, kind: Any) -> Any:
         value = int(value)
     try:
         value = msgspec.convert(value, kind, strict=False)
-        if value != "" and (kind is not int or value >= 1):
-            return value
-    except msgspec.ValidationError:
-        pass
+    except (ValueError, msgspec.ValidationError):
+        value = None
+    if kind is int and value and abs(value) >= 10**MAX_DIGITS:
+        raise ConfigError(f"parallel.{key}: {TOO_MANY_DIGITS}")
+    is_bad_text = kind is str and not (value and len(value) <= _MAX_TEXT and value.isprintable())
+    if value is not None and not is_bad_text and (kind is not int or value >= 1):
+        return value
     if get_origin(kind) is Literal:
         expected = "one of " + ", ".join(map(show, get_args(kind)))
     else:
-        expected = {int: "a whole number, 1 or more", bool: "true or false", str: "some text"}[kind]
+        text = f"1 to {_MAX_TEXT:,} printable characters"
+        expected = {int: "a whole number, 1 or more", bool: "true or false", str: text}[kind]
     raise ConfigError(f"{quote(key, given)} is not valid; give {expected}")
 
 
