@@ -1,6 +1,11 @@
+import copy
+import dataclasses
+import json
+import pickle
+
 import pytest
 
-from oarlock import ConfigError
+from oarlock import ConfigError, ParallelConfig
 from oarlock.config import load_config
 
 
@@ -31,3 +36,25 @@ def test_a_mapping_that_holds_itself_is_refused():
     table["data"] = table
     with pytest.raises(ConfigError, match="more than 1,000 parts"):
         load_config(table, {})
+
+
+def test_a_default_that_is_given_overrides_the_file(tmp_path):
+    path = tmp_path / "job.toml"
+    path.write_text(
+        '[parallel]\nprecision = "bf16"\nmicrobatches = 4\nactivation_checkpointing = true\n'
+        'pipeline = {schedule = "gpipe", virtual_stages_per_rank = 2}'
+    )
+    environ = {"OARLOCK_CONFIG": str(path)}
+    given = ParallelConfig(precision="fp32", activation_checkpointing=False, pipeline={"schedule": "1f1b"})
+    copies = [pickle.loads(pickle.dumps(given)), copy.deepcopy(given), dataclasses.replace(given, mode="ddp")]
+    # As `spawn` and the local bridge hand a config to their ranks.
+    flags = {"OARLOCK_CONFIG_FLAGS": json.dumps(load_config(given, {}).settings())}
+    for config in [*(load_config(c, environ) for c in (given, *copies)), load_config(None, environ | flags)]:
+        assert (config.precision, config.activation_checkpointing) == ("fp32", False)
+        assert (config.pipeline.schedule, config.pipeline.virtual_stages_per_rank) == ("1f1b", 2)
+        assert config.microbatches == 4
+    assert (
+        ParallelConfig(precision="fp32")
+        == ParallelConfig()
+        == ParallelConfig(**dataclasses.asdict(ParallelConfig()))
+    )

@@ -1,8 +1,8 @@
 """The `[parallel]` table: its keys, which of them contradict each other, and the sizes they imply."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import InitVar, dataclass, field
+from typing import Any, Literal, Self
 
 from oarlock.config.address import join_endpoint, parse_address, parse_endpoint, parse_port
 from oarlock.config.tables import Settings, Table, excerpt, quote
@@ -78,15 +78,24 @@ class ParallelConfig(Table):
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     tensor: TensorConfig = field(default_factory=TensorConfig)
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+    _settings: InitVar[Settings | None] = None
+    """Not for callers. `dataclasses.replace` passes every field, and by this tells which were given."""
 
-    def __post_init__(self) -> None:
-        vars(self).update(self._arguments(self.parse(vars(self))))
+    def __post_init__(self, _settings: Settings | None) -> None:
+        given = self.parse(
+            {name: value for name, value in self.fields().items() if name in vars(self)["_named"]}
+        )
+        if _settings is not None:
+            given = {k: v for k, v in given.items() if k in _settings or v != _DEFAULT.value_of(k)}
+        vars(self).update(self._arguments(given), _settings=given)
 
     def settings(self) -> Settings:
-        """The values that are not the defaults."""
-        return {
-            key: self.value_of(key) for key in self.kinds() if self.value_of(key) != _DEFAULT.value_of(key)
-        }
+        """The values that were given, defaults too, which override those of an earlier source."""
+        return dict(vars(self)["_settings"])
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        return cls(**cls._arguments(settings), _settings=settings)
 
     @property
     def collective(self) -> Collective | None:

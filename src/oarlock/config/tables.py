@@ -30,6 +30,11 @@ TOO_MANY_DIGITS = f"a number has more than {MAX_DIGITS} digits, which is the lim
 class Table:
     """A table whose fields are values or further tables. Every whole number in it is at least 1."""
 
+    def __new__(cls, **arguments: Any) -> Self:
+        table = super().__new__(cls)
+        vars(table)["_named"] = set(arguments)  # `__init__` cannot tell a default from the same value given
+        return table
+
     @classmethod
     def parse(cls, table: Mapping[str, Any], prefix: str = "") -> Settings:
         """Checks each key and value of a nested or dotted mapping, but not how they fit together."""
@@ -62,10 +67,6 @@ class Table:
             else:
                 kinds[field.name] = kind
         return kinds
-
-    @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
-        return cls(**cls._arguments(settings))
 
     @classmethod
     def _arguments(cls, settings: Settings, prefix: str = "") -> dict[str, Any]:
