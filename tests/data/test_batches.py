@@ -188,7 +188,7 @@ class Sometimes:
 
     def __getitem__(self, index):
         draws = [torch.rand(()).item() if index % 7 == 6 else -1, random.random() if index > 30 else -1]
-        return torch.tensor([index, *draws, np.random.randn() if index % 11 == 10 else -1])
+        return torch.tensor([float(index), *draws, np.random.randn() if index % 11 == 10 else -1])
 
 
 def test_occasional_draws_are_the_same_for_any_batch_size_and_workers(alone):
@@ -291,7 +291,7 @@ def test_microbatches_are_collated_alone_and_a_rank_without_rows_gets_none():
         ([1], {"drop_last": True}, "leaves nothing"),
         ([1], {"batch_size": None}, "for batch_size, not None"),
         ([1], {"generator": torch.Generator()}, "takes no generator"),
-        ([1], {"sampler": [0], "shuffle": True}, "shuffle=True with sampler"),
+        ([1], {"sampler": [0], "weights": [1]}, "weights with sampler"),
         ([1], {"batch_sampler": [[0]]}, "batch_size with batch_sampler"),
         ([1], {"weights": [1], "shuffle": False}, "shuffle=False with weights"),
         ([1], {"weights": [1, 2]}, "one number for each of the 1 samples"),

@@ -71,7 +71,7 @@ STRIDES = {Plain: 100, StaysAtTheEnd: 0, CountsItsEpochs: 100, IsToldItsEpoch: 1
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("shuffle", ["auto", True])
+@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("kind", STRIDES)
 def test_an_iterable_resumes_from_a_checkpoint_at_every_step(alone, tmp_path, kind, shuffle):
     def make(**options):
@@ -80,7 +80,7 @@ def test_an_iterable_resumes_from_a_checkpoint_at_every_step(alone, tmp_path, ki
     whole = rows(make())
     numbers = [int(number) for batch in whole for number in batch]
     in_order = [STRIDES[kind] * epoch + number for epoch in range(3) for number in range(23)]
-    assert sorted(numbers) == sorted(in_order) and (numbers == in_order) == (shuffle == "auto")
+    assert sorted(numbers) == sorted(in_order) and (numbers == in_order) != shuffle
     assert rows(make(num_workers=2)) == whole
     for expected in whole:
         batches = make()
@@ -91,7 +91,7 @@ def test_an_iterable_resumes_from_a_checkpoint_at_every_step(alone, tmp_path, ki
 
 def test_a_state_dict_spares_reading_again_and_skipping_shows_its_progress(alone, capsys):
     for kind, shown in [(StaysAtTheEnd, ""), (Plain, "skipped 15 of 15 samples")]:
-        before, after = Batches(kind(), 5), Batches(dataset := kind(), 3)
+        before, after = Batches(kind(), 5, shuffle=False), Batches(dataset := kind(), 3, shuffle=False)
         rows(islice(before, 3))
         after.load_state_dict(before.state_dict())
         assert [int(number) for batch in after for number in batch] == list(range(15, 23))
@@ -110,9 +110,9 @@ def test_every_sample_leaves_the_position_of_an_iterable(alone, kind):
 
 
 def test_an_endless_generator_goes_on_after_a_break_but_cannot_go_back(alone):
-    batches = Batches((number for number in count()), 2)
+    batches = Batches((number for number in count()), 2, shuffle=False)
     assert rows(islice(batches, 1)) + rows(islice(batches, 2)) == [[0, 1], [2, 3], [4, 5]]
-    fresh = Batches(count(), 2)
+    fresh = Batches(count(), 2, shuffle=False)
     fresh.load_state_dict(batches.state_dict())
     assert next(iter(fresh)).tolist() == [6, 7]
     batches.load_state_dict(fresh.state_dict())

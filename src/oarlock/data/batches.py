@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
@@ -26,9 +26,8 @@ class Batches:
     `dataset` has `__len__` and `__getitem__`, or is a `Stream`, a Hugging Face streaming data set or any
     iterable. The global batches are the same under every layout. No sample is repeated to pad: where the
     last batch is too short to go round, a rank gets a batch of the usual structure with no rows. Other
-    keywords, such as `num_workers` and `collate_fn`, mean what they do for a DataLoader.
-
-    `shuffle="auto"` shuffles unless the order is the user's own: a sampler's, or a plain iterable's.
+    keywords, such as `num_workers` and `collate_fn`, mean what they do for a DataLoader. A sampler takes
+    the place of the shuffle.
 
     A loop goes on from where the last one broke off, or from a loaded checkpoint. After a loop that ran to
     its end, the next runs `epochs` more epochs.
@@ -40,7 +39,7 @@ class Batches:
         batch_size: int | None = None,
         *,
         epochs: int = 1,
-        shuffle: bool | Literal["auto"] = "auto",
+        shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
         weights: Any = None,
@@ -60,8 +59,6 @@ class Batches:
         shards = _shards_of(dataset)
         _check_options(dataset, shards, ordering, loader_options)
         _check_pairs(ordering, batch_size, shuffle, drop_last)
-        if shuffle == "auto":
-            shuffle = sampler is None and batch_sampler is None and not isinstance(shards, WholeIterable)
         self._epochs = whole_number("Batches", "epochs", epochs, least=0)
         if self._epochs > 1 and isinstance(shards, WholeIterable) and shards.single_use:
             raise shards.used_up()
@@ -252,7 +249,7 @@ def _order_of(size: int, ordering: Mapping[str, Any], settings: Settings, world:
         peers = Peers(dist.group.WORLD, world.device)
         order = Sampled(ordering[name], size, settings.seed, peers, batched=name == "batch_sampler")
     if "lengths" in ordering:
-        seed = settings.seed if settings.shuffle or "sampler" in ordering else None
+        seed = settings.seed if settings.shuffle else None
         order = ByLength(order, size, ordering["lengths"], settings.batch_size, seed)
     return order
 
@@ -275,17 +272,17 @@ def _check_options(
         )
 
 
-def _check_pairs(ordering: Mapping[str, Any], batch_size: Any, shuffle: Any, drop_last: bool) -> None:
+def _check_pairs(ordering: Mapping[str, Any], batch_size: Any, shuffle: bool, drop_last: bool) -> None:
     own_size = getattr(ordering.get("batch_sampler"), "batch_size", None)
     given = {
         *ordering,
-        *([] if shuffle == "auto" else [f"shuffle={bool(shuffle)}"]),
+        *([] if shuffle else ["shuffle=False"]),
         *([] if batch_size in (None, own_size) else ["batch_size"]),
         *(["drop_last"] if drop_last else []),
     }
     for name, others in {
-        "batch_sampler": ("sampler", "weights", "lengths", "shuffle=True", "batch_size", "drop_last"),
-        "sampler": ("weights", "shuffle=True"),
+        "batch_sampler": ("sampler", "weights", "lengths", "batch_size", "drop_last"),
+        "sampler": ("weights",),
         "weights": ("shuffle=False",),
     }.items():
         if name in given and (clash := next((other for other in others if other in given), None)):
