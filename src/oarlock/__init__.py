@@ -8,7 +8,7 @@ from oarlock.errors import CheckpointError, CollectiveError, ConfigError, JobFai
 if TYPE_CHECKING:
     from oarlock.checkpoint import load, save
     from oarlock.config import ParallelConfig
-    from oarlock.data import Batches
+    from oarlock.data import Batches, Stream
     from oarlock.data.rows import Microbatches
     from oarlock.launch.spawn import spawn
     from oarlock.parallel.compose import parallelize
@@ -28,6 +28,7 @@ __all__ = [
     "OarlockError",
     "ParallelConfig",
     "ParallelModel",
+    "Stream",
     "World",
     "init",
     "load",
@@ -40,6 +41,7 @@ __all__ = [
 # Imported on first use, so that `import oarlock` loads no torch.
 _HOMES = {
     "Batches": "data",
+    "Stream": "data",
     "Microbatches": "data.rows",
     "ParallelConfig": "config",
     "ParallelModel": "parallel.model",
