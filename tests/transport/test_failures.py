@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -181,6 +182,42 @@ def test_a_wait_with_a_limit_leaves_the_call_going(world):
         dist.barrier(other)
         dist.all_reduce(tensor)
     assert tensor.tolist() == [2] * 4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_wait_with_a_limit_is_reported_as_timed(world, hosts):
+    group = group_on_hosts(hosts)
+    for limit in (timedelta(seconds=100), None):
+        if world.rank == 1:
+            dist.barrier()
+            dist.barrier(group)
+            continue
+        work = dist.barrier(group, async_op=True)
+        waiter = threading.Thread(target=work.wait, args=(limit,))
+        waiter.start()
+        while not (waits := [wait for wait in activity.waits() if wait.thread == waiter.ident]):
+            time.sleep(0.005)
+        dist.barrier()
+        waiter.join()
+        assert [wait.timed for wait in waits] == [limit is not None]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [ValueError, BufferError])
+def test_a_signal_handlers_error_is_not_taken_for_the_cores(world, kind):
+    def handler(*_):
+        raise kind("from the handler")
+
+    signal.signal(signal.SIGALRM, handler)
+    # The core holds a blocking call for 20 ms, so the handler runs as it returns.
+    for call in (dist.all_reduce, partial(dist.broadcast, src=1)):
+        group = dist.new_group(timeout=timedelta(seconds=5))
+        if world.rank == 0:
+            with pytest.raises(kind, match="from the handler"):
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                call(ones(), group=group)
+        dist.barrier()
 
 
 @pytest.mark.ranks(2)

@@ -125,3 +125,24 @@ def test_an_interrupted_receive_takes_no_message(world):
     else:
         dist.recv(second, 0)
         assert (first.item(), second.item()) == (0, 1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_tensors_that_are_not_contiguous_pair_up_in_row_major_order(world, hosts):
+    group, table = group_on_hosts(hosts), torch.arange(6.0).view(2, 3)
+    if world.rank == 0:
+        for tensor in (table.t(), table[:, 1], torch.tensor([1 + 2j]).conj().imag, table[0, :1].expand(2)):
+            dist.send(tensor, 1, group)
+        return
+    got = torch.full((4, 6), -1.0)
+    dist.recv(got[:3, :2], 0, group)
+    assert dist.recv(got[:2, 2], group=group) == 0
+    dist.irecv(got[0, 3:4], 0, group).wait()
+    dist.batch_isend_irecv([dist.P2POp(dist.irecv, got[2:, 5], 0, group)])[0].wait()
+    assert got.tolist() == [
+        [0, 3, 1, -2, -1, -1],
+        [1, 4, 4, -1, -1, -1],
+        [2, 5, -1, -1, -1, 0],
+        [*[-1] * 5, 0],
+    ]

@@ -1,5 +1,6 @@
 """Words for the ways in which a collective fails. Ranks are global."""
 
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 
 from oarlock.errors import CollectiveError
@@ -55,3 +56,9 @@ def timeout(group: str, rank: int, call: str, seconds: float, missing: Sequence[
     if missing:
         message += f", waiting for {numbered('rank', missing)}"
     return Failure("timeout", group, tuple(missing), message, {rank: call})
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether this package raised it. A signal handler's error may surface at any call, and must pass."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals.get("__package__") == __package__)

@@ -54,7 +54,8 @@ class MultiHost:
         self._queue: deque[QueuedOp] = deque()
         self._sequence = 0
         self._moved_at = 0.0
-        self._blocked: list[int] = []
+        self._blocked: list[tuple[int | None, bool]] = []
+        """Each thread that waits, and whether its caller set a time limit."""
         self._why_stopped: Failure | str | None = None
         self._thread: threading.Thread | None = None
 
@@ -161,9 +162,9 @@ class MultiHost:
     def finish(
         self, op: QueuedOp, timeout: float | None = None, limit: float | None = None, eager: bool = True
     ) -> None:
-        began = time.monotonic()
+        began, blocked = time.monotonic(), (threading.get_ident(), bool(timeout or limit))
         if eager:
-            self._blocked.append(threading.get_ident())
+            self._blocked.append(blocked)
         try:
             while not op.ended.wait(POLL_SECONDS) and not self.poll(op, timeout):
                 if limit and time.monotonic() - began >= limit:
@@ -172,7 +173,7 @@ class MultiHost:
                     )
         finally:
             if eager:
-                self._blocked.remove(threading.get_ident())
+                self._blocked.remove(blocked)
         if isinstance(self._why_stopped, Failure) and not op.succeeded:
             raise failures.as_error(self._why_stopped)
         if not op.succeeded:
@@ -205,8 +206,7 @@ class MultiHost:
     def waits(self) -> Iterator[Wait]:
         if (queued := self._current()) is None:
             return
-        threads: list[int | None] = [*self._blocked]
-        for thread in threads or [None]:
+        for thread, timed in [*self._blocked] or [(None, False)]:
             yield Wait(
                 group=self._name,
                 members=self._members,
@@ -218,6 +218,7 @@ class MultiHost:
                 progress=queued.sequence,
                 exact=False,
                 sequence=queued.sequence,
+                timed=timed,
             )
 
     def drain(self, timeout: float) -> None:

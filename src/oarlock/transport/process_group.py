@@ -15,9 +15,10 @@ from oarlock.errors import CollectiveError
 from oarlock.shm import calls
 from oarlock.shm.calls import ALL_REDUCE
 from oarlock.transport.arguments import REDUCTIONS, Request, Staging, Translator, only
+from oarlock.transport.failures import is_ours
 from oarlock.transport.interface import DTYPE_CODES, Collective, NeedsGloo, Transport
 from oarlock.transport.single_host import SingleHost
-from oarlock.transport.work import Completer, Work, seconds_of
+from oarlock.transport.work import Completer, StagedReceive, Work, seconds_of
 
 DRAIN_SECONDS = 1.0
 """At teardown, how long an operation that nobody waited for may stand still before it is dropped."""
@@ -78,8 +79,9 @@ class ShmProcessGroup(dist.ProcessGroup):
                     op = self._shortcut(
                         ALL_REDUCE, code, reduction, 0, tensor.numel(), address, address, tensor, True
                     )
-                except ValueError:
-                    pass  # the general path refuses it in better words
+                except ValueError as error:
+                    if not is_ours(error):  # else the general path refuses it in better words
+                        raise
                 else:
                     if op is not None:
                         self._finish(op, opts)
@@ -98,9 +100,10 @@ class ShmProcessGroup(dist.ProcessGroup):
             op = self._start(collectives, block)
         except NeedsGloo as refusal:
             return self._forward(name, kind, args, refusal.announce)
-        except (CollectiveError, ValueError):
+        except (CollectiveError, ValueError) as error:
             # If only this rank refuses, its next call must not pair with the others' present one.
-            self.transport.start(Collective(kind | calls.REFUSED), False)
+            if is_ours(error):
+                self.transport.start(Collective(kind | calls.REFUSED), False)
             raise
         behind: Sequence[dist.Work] = ()
         if kind == calls.BARRIER and self._unordered:
@@ -147,14 +150,16 @@ class ShmProcessGroup(dist.ProcessGroup):
         return self._note_unordered(work) if announce and opts.asyncOp else work
 
     def _message(self, kind: int, tensors: Sequence[Tensor], peer: int, tag: int) -> dist.Work:
-        staging = Staging()
+        staging, buffers = Staging(), list(tensors)
         try:
-            tensor = (staging.read if kind == calls.SEND else staging.write)(only(tensors))
+            buffers = [tensor := (staging.read if kind == calls.SEND else staging.write)(only(tensors))]
             op = self.transport.start_message(kind, tensor, peer, tag)
         except NeedsGloo:
             if peer == calls.ANY_RANK:
-                return self._stock.recv_anysource(list(tensors), tag)
-            return (self._stock.send if kind == calls.SEND else self._stock.recv)(list(tensors), peer, tag)
+                work = self._stock.recv_anysource(buffers, tag)
+            else:
+                work = (self._stock.send if kind == calls.SEND else self._stock.recv)(buffers, peer, tag)
+            return StagedReceive(work, staging) if staging else work
         on_end = None
         if is_profiling():
             # Tools find a message by the name of the group's backend.
@@ -221,6 +226,6 @@ for _kind, _options, _translate in _METHODS:
         if hasattr(dist.ProcessGroup, _name):
             setattr(ShmProcessGroup, _name, _method(_name, _kind, _options, _translate))
 
-for _member in (*vars(ShmProcessGroup).values(), *vars(Work).values()):
+for _member in (*vars(ShmProcessGroup).values(), *vars(Work).values(), *vars(StagedReceive).values()):
     if isinstance(_member, FunctionType):
         compat.hide_from_dynamo(_member)

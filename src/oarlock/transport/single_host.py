@@ -54,7 +54,8 @@ class SingleHost:
         self.failure: Failure | None = None
         self._background: dict[Op, None] = {}
         self._prune_at = 8
-        self._blocked: list[tuple[int, Op]] = []
+        self._blocked: list[tuple[int, Op, bool]] = []
+        """Each thread that waits, for what, and whether its caller set a time limit."""
         self._receiver_seen = [0.0] * segment.size
 
     def start(self, collective: Collective, block: bool) -> "Op | None":
@@ -64,7 +65,9 @@ class SingleHost:
             op = self.engine.collective(
                 kind, code, reduction, root, count, *places, collective, block, factor, parts
             )
-        except BufferError:
+        except BufferError as error:
+            if not failures.is_ours(error):
+                raise
             copy = source.clone() if isinstance(source, Tensor) else [piece.clone() for piece in source or []]
             return self.start(collective._replace(source=copy), block)
         return op if block or op is None else self._hold(op)
@@ -96,7 +99,7 @@ class SingleHost:
         self, op: "Op", timeout: float | None = None, limit: float | None = None, eager: bool = True
     ) -> None:
         if op.status == PENDING:
-            began, blocked = time.monotonic(), (threading.get_ident(), op)
+            began, blocked = time.monotonic(), (threading.get_ident(), op, bool(timeout or limit))
             if eager:
                 self._blocked.append(blocked)
             try:
@@ -218,15 +221,17 @@ class SingleHost:
 
     def waits(self) -> Iterator[Wait]:
         blocked = list(self._blocked)
-        pending = [op for op in {*list(self._background), *(op for _, op in blocked)} if op.status == PENDING]
+        pending = [
+            op for op in {*list(self._background), *(op for _, op, _ in blocked)} if op.status == PENDING
+        ]
         first = min((op for op in pending if op.sequence), key=lambda op: op.sequence, default=None)
         # A collective that is queued behind another waits for whatever that one does.
-        waiters: list[tuple[int | None, Op]] = [
-            (thread, first if first and op.sequence else op) for thread, op in blocked
+        waiters: list[tuple[int | None, Op, bool]] = [
+            (thread, first if first and op.sequence else op, timed) for thread, op, timed in blocked
         ]
-        awaited = {op for _, op in waiters}
-        waiters += [(None, op) for op in pending if op not in awaited and (op is first or not op.sequence)]
-        for thread, op in waiters:
+        unwatched = set(pending) - {op for _, op, _ in waiters}
+        waiters += [(None, op, False) for op in unwatched if op is first or not op.sequence]
+        for thread, op, timed in waiters:
             missing, seconds, moves, peer = op.standing()
             if missing:
                 yield Wait(
@@ -239,6 +244,7 @@ class SingleHost:
                     thread=thread,
                     progress=moves,
                     sequence=op.sequence or None,
+                    timed=timed,
                 )
 
     def drain(self, timeout: float) -> None:

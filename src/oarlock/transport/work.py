@@ -15,6 +15,7 @@ from oarlock.errors import CollectiveError
 from oarlock.monitor.activity import THREAD_PREFIX
 from oarlock.shm.calls import ANY_RANK
 from oarlock.transport.arguments import Staging
+from oarlock.transport.failures import is_ours
 from oarlock.transport.interface import Transport
 from oarlock.transport.single_host import POLL_SECONDS
 
@@ -84,8 +85,11 @@ class Work(dist.Work):
             self._end(error)
         else:
             for earlier in self._behind:
-                with suppress(RuntimeError):  # which is for its own waiter
+                try:
                     earlier.wait()
+                except RuntimeError:
+                    if not earlier.is_completed():  # else the error is its own, and for its own waiter
+                        raise
             self._end(None)
 
     def _end(self, error: CollectiveError | None) -> None:
@@ -97,6 +101,8 @@ class Work(dist.Work):
                 try:
                     self._staging.copy_back()
                 except RuntimeError as refusal:
+                    if not is_ours(refusal):
+                        raise
                     error = CollectiveError(f"cannot write a collective's result to its tensor: {refusal}")
             self._ending, self._error, self._staging = True, error, None
             if self._on_end:
@@ -155,6 +161,28 @@ class Work(dist.Work):
         if self._peer is None:
             raise RuntimeError("only a receive has a source rank")
         return self._completer.transport.sender_of(self._op) if self._peer == ANY_RANK else self._peer
+
+    _source_rank = source_rank
+
+
+class StagedReceive(dist.Work):
+    """A receive on Gloo, which takes only contiguous tensors, and ends a receive only in `wait`."""
+
+    def __init__(self, work: dist.Work, staging: Staging) -> None:
+        super().__init__()
+        self._work, self._staging = work, staging
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._staging and self._work.wait(timeout or timedelta()):
+            self._staging.copy_back()
+            self._staging.clear()
+        return not self._staging
+
+    def is_completed(self) -> bool:
+        return not self._staging
+
+    def source_rank(self) -> int:
+        return self._work._source_rank()
 
     _source_rank = source_rank
 
