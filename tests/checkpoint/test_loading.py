@@ -1,7 +1,13 @@
 """Bad input: damaged files, other models, other versions."""
 
+import errno
+import fcntl
 import json
+import os
+import resource
 import shutil
+import time
+import warnings
 import zlib
 from pathlib import Path
 
@@ -80,6 +86,136 @@ def test_damage_that_one_rank_finds_sends_all_back_and_does_not_count_as_kept(tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["oarlock-000001", "oarlock-000003"]
 
 
+def names(folder):
+    return sorted(path.name[-1] for path in folder.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:.*Using the older")
+@pytest.mark.parametrize("remedy", ["removed", "all moved away", "restored"])
+def test_a_checkpoint_is_not_taken_for_a_damaged_one_that_had_its_name(alone, tmp_path, remedy):
+    folder = tmp_path / "run"
+    save_numbers(folder, 1, 2)
+    shutil.copytree(folder / "oarlock-000002", tmp_path / "backup")
+    cut_short(folder / "oarlock-000002" / "rank-00000.bin")
+    assert load_number(folder) == 1
+    shutil.rmtree(folder if remedy == "all moved away" else folder / "oarlock-000002")
+    if remedy == "restored":
+        shutil.copytree(tmp_path / "backup", folder / "oarlock-000002")
+    for number in (3, 4, 5):
+        save_numbers(folder, number)
+        assert load_number(folder) == number
+        if number > 3 or remedy == "restored":
+            assert load_number(min(folder.iterdir())) == number - 1
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "rank-00000.bin"])
+def test_an_unreadable_checkpoint_is_passed_over_but_neither_counted_nor_deleted_early(alone, tmp_path, name):
+    save_numbers(tmp_path, 1, 2)
+    (tmp_path / "oarlock-000002" / name).unlink()
+    (tmp_path / "oarlock-000002" / name).mkdir()  # File modes would not stop root.
+    with pytest.warns(UserWarning, match=f"oarlock-000002/{name} cannot be read.*Using the older"):
+        assert load_number(tmp_path) == 1
+    save_numbers(tmp_path, 3)
+    assert names(tmp_path) == ["1", "2", "3"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Using the older")
+def test_no_flipped_bit_in_the_head_of_a_manifest_prevents_the_fall_back(alone, tmp_path):
+    save_numbers(tmp_path, 1, 2)
+    path = tmp_path / "oarlock-000002" / "manifest.json"
+    text = path.read_bytes()
+    for at in range(text.index(b"contents")):
+        for bit in range(8) if text[at : at + 1].isdigit() else [0]:
+            path.write_bytes(text[:at] + bytes([text[at] ^ 1 << bit]) + text[at + 1 :])
+            assert load_number(tmp_path) in ((1,) if at <= text.index(b"1") else (1, 2))
+
+
+def test_a_later_releases_format_is_refused_even_if_it_looks_like_ours(alone, tmp_path):
+    save_numbers(tmp_path, 1, 2)
+    path = tmp_path / "oarlock-000002" / "manifest.json"
+    later = path.read_text().replace(f"oarlock {oarlock.__version__}", f"oarlock {oarlock.__version__}.1")
+    path.write_text(later)
+    assert load_number(tmp_path) == 2
+    path.write_text(later.replace('"version":1', '"version":3'))
+    with pytest.raises(CheckpointError, match=r"version 3.*upgrade"):
+        load_number(tmp_path)
+
+
+class Interrupting(Holder):
+    """Calls `action` after `load` has verified the files, and before it reads them."""
+
+    def __init__(self, action=list):
+        self.state, self.action = None, action
+
+    def state_dict(self):
+        self.action()
+
+
+def test_a_checkpoint_that_is_deleted_during_a_load_still_loads(alone, tmp_path):
+    saved, loaded = Net(), Net()
+    oarlock.save(tmp_path / "run", saved, Interrupting())
+    oarlock.load(tmp_path / "run", loaded, Interrupting(lambda: shutil.rmtree(tmp_path / "run")))
+    assert_identical(loaded.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_save_leaves_the_checkpoint_that_is_being_read(alone, tmp_path, monkeypatch, has_locks):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    saved, loaded = Net(), Net()
+    oarlock.save(tmp_path, saved, Interrupting())
+    oarlock.load(tmp_path, loaded, Interrupting(lambda: oarlock.save(tmp_path, Net(), keep=1)))
+    assert_identical(loaded.state_dict(), saved.state_dict())
+    assert names(tmp_path) == (["1", "2"] if has_locks else ["2"])
+    oarlock.save(tmp_path, saved, keep=1)
+    assert names(tmp_path) == ["3"]
+
+
+@pytest.mark.ranks(2)
+def test_every_load_beside_another_jobs_saves_gets_a_whole_checkpoint(world, tmp_path):
+    def filled(number):
+        return nn.ParameterList(torch.full([100], float(number)) for _ in range(8))
+
+    warnings.simplefilter("error")
+    world.close()
+    oarlock.init(store=torch.distributed.HashStore(), rank=0, world_size=1)
+    folder, done, seen = tmp_path / "run", tmp_path / "done", set()
+    if world.rank == 0:
+        number = 0
+        while not done.exists():
+            oarlock.save(folder, filled(number := number + 1), keep=1)
+        return
+    try:
+        while not oarlock.load(folder, filled(0), missing_ok=True):
+            time.sleep(0.01)
+        while len(seen) < 100:
+            module = filled(0)
+            assert oarlock.load(folder, module, missing_ok=True)
+            (number,) = torch.cat(list(module)).unique().tolist()
+            assert number >= max(seen, default=1)
+            seen.add(number)
+    finally:
+        done.touch()
+
+
+def test_a_checkpoint_may_have_more_files_than_a_process_may_open(tmp_path, monkeypatch):
+    def save(world):
+        torch.manual_seed(0)
+        oarlock.save(tmp_path, model := oarlock.parallelize(Net()), Interrupting())
+        return model.full_state_dict()
+
+    weights = oarlock.spawn(save, 3, config={"mode": "fsdp"}, timeout=120)[0]
+    with oarlock.init():
+        monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
+        counts, module = [len(os.listdir("/dev/fd"))], Net()
+        oarlock.load(tmp_path, module, Interrupting(lambda: counts.append(len(os.listdir("/dev/fd")))))
+    assert counts[1] <= counts[0] + 2
+    assert_identical(module.state_dict(), weights)
+
+
 def test_a_newer_version_is_refused_and_not_passed_over(alone, tmp_path):
     save_numbers(tmp_path, 1, 2)
     (tmp_path / "oarlock-000002" / "manifest.json").write_text('{"version": 2, "written_by": "oarlock 9"}')
@@ -153,3 +289,56 @@ def test_two_weights_do_not_load_into_one(alone, tmp_path):
     oarlock.save(tmp_path, untied)
     with pytest.raises(CheckpointError, match=r"head\.weight is tied to embed\.weight"):
         oarlock.load(tmp_path, Net())
+
+
+def observed(channels, calibrate):
+    observers = torch.ao.quantization
+    module = nn.Sequential(
+        nn.Linear(2, channels),
+        observers.FakeQuantize(
+            observers.MovingAveragePerChannelMinMaxObserver,
+            qscheme=torch.per_channel_affine,
+            ch_axis=1,
+        ),
+    )
+    if calibrate:
+        module(torch.randn(8, 2) * 1000)
+    return module
+
+
+class Queue(nn.Module):
+    """Replaces its buffer in a hook, and keeps a count beside it."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.register_buffer("items", torch.rand(length))
+        self.length = length
+        self.register_load_state_dict_pre_hook(Queue.resize)
+
+    def resize(self, state, prefix, *_):
+        self.length = len(state[f"{prefix}items"])
+        self.items = torch.empty(self.length)
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, oarlock.parallelize], ids=["plain", "parallelized"])
+def test_modules_that_resize_their_buffers_load(alone, tmp_path, wrap):
+    saved, loaded = (nn.ModuleList([observed(3, n == 5), Queue(n)]) for n in (5, 0))
+    oarlock.save(tmp_path, wrap(saved))
+    oarlock.load(tmp_path, wrap(loaded))
+    assert_identical(loaded.state_dict(), saved.state_dict())
+    assert loaded[1].length == 5
+
+
+def test_a_buffer_that_keeps_its_shape_is_refused_and_the_others_stay_as_they_were(alone, tmp_path):
+    def make(n):
+        return nn.ModuleList([observed(3, n == 5), Queue(n), nn.BatchNorm1d(n, affine=False)])
+
+    oarlock.save(tmp_path, make(5))
+    module = make(2)
+    before, items = {key: value.clone() for key, value in module.state_dict().items()}, module[1].items
+    with pytest.raises(
+        CheckpointError, match=r"loaded:\n  2.running_mean has shape \[2\], and \[5\].*\n.*var.*$"
+    ):
+        oarlock.load(tmp_path, module)
+    assert_identical(module.state_dict(), before)
+    assert module[1].items is items and module[1].length == 2

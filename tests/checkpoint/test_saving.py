@@ -1,10 +1,14 @@
 """What is on disk after a save, and what happens when one fails."""
 
 import contextlib
+import errno
 import os
 import resource
+import stat
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from support.training import Holder
 
 import oarlock
 from oarlock import CheckpointError
+from oarlock.monitor import activity
 
 
 def listing(folder):
@@ -77,6 +82,46 @@ def test_all_is_synced_before_it_counts_and_it_counts_before_the_old_one_goes(al
         (".", [old, new]),
     ]
     assert names(tmp_path) == [new]
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_mount_that_cannot_sync_folders_will_do_but_one_that_fails_will_not(
+    alone, tmp_path, monkeypatch, number
+):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(CheckpointError) if number == errno.EIO else contextlib.nullcontext():
+        oarlock.save(tmp_path / "new", Holder())
+    assert oarlock.load(tmp_path / "new", Holder(), missing_ok=True) == (number != errno.EIO)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_wait_for_another_rank_shows_on_stock_groups(tmp_path, monkeypatch, wait):
+    def stall_in_rank_1(world):
+        def watch():
+            while not (waits := activity.with_declared([])) or ("save(" in waits[0].call) == wait:
+                time.sleep(0.01)
+            seen.extend(waits)
+            (tmp_path / "seen").touch()
+
+        def fsync(descriptor):
+            while not (tmp_path / "seen").exists():
+                time.sleep(0.01)
+
+        seen = []
+        if world.rank == 0:
+            threading.Thread(target=watch).start()
+        else:
+            os.fsync = fsync
+        oarlock.save(tmp_path / "run", Holder(), wait=wait)
+        world.close()
+        return [(found.missing, found.thread == threading.get_ident()) for found in seen]
+
+    monkeypatch.setenv("OARLOCK_COLLECTIVES", "gloo")
+    assert oarlock.spawn(stall_in_rank_1, 2, timeout=60)[0] == [((1,), True)]
 
 
 def test_replicas_and_tied_weights_are_stored_once_and_share_the_work(tmp_path):

@@ -6,14 +6,14 @@ import threading
 import uuid
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from oarlock.checkpoint.ranks import Exchange
+from oarlock.checkpoint.ranks import Exchange, waiting_for_ranks
 from oarlock.checkpoint.shards import bytes_of
+from oarlock.checkpoint.storage import Rejected
 from oarlock.errors import CheckpointError
 from oarlock.system import memory
 from oarlock.world import World, on_close
@@ -24,16 +24,19 @@ _GRACE_SECONDS = 30
 class _PrivateExchange(Exchange):
     """It is apart from the training's collectives, and outlives their groups."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, on_gather: Callable[[], None]) -> None:
         assert dist.group.WORLD is not None
         token = [uuid.uuid4().hex]
-        dist.broadcast_object_list(token, src=0)
-        store = dist.PrefixStore(f"oarlock/checkpoint/{token[0]}", dist.group.WORLD.get_group_store())
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
+        with waiting_for_ranks("broadcast(the first save in the background)", rank, size):
+            dist.broadcast_object_list(token, src=0)
+            store = dist.PrefixStore(f"oarlock/checkpoint/{token[0]}", dist.group.WORLD.get_group_store())
+            self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
+        self._on_gather = on_gather
         self._rank = rank
         self._others = range(1, size)
 
     def gather(self, part: Any) -> list[Any]:
+        self._on_gather()
         if self._rank == 0:
             return [part, *map(self._receive, self._others)]
         self._send(part, 0)
@@ -62,15 +65,17 @@ class _PrivateExchange(Exchange):
 class Session:
     def __init__(self, world: World) -> None:
         self.world = world
-        self.damaged: set[Path] = set()
-        """Checkpoints that `load` passed over. They must not push whole ones out."""
+        self.rejected: Rejected = {}
+        self._written = threading.Event()
+        """The writer has done this rank's own part, and can only be waiting for others."""
         self._buffer = memoryview(bytearray())  # kept, since touching new pages is the slow part
         self.writer: threading.Thread | None = None
         self._error: Exception | None = None
 
     @cached_property
     def exchange(self) -> Exchange:
-        return _PrivateExchange(self.world.rank, self.world.size) if self.world.size > 1 else Exchange()
+        rank, size = self.world.rank, self.world.size
+        return _PrivateExchange(rank, size, self._written.set) if size > 1 else Exchange()
 
     def snapshot(self, tensors: list[torch.Tensor]) -> memoryview:
         """A copy of this rank's data file."""
@@ -88,7 +93,9 @@ class Session:
                 write()
             except Exception as error:
                 self._error = error
+            self._written.set()
 
+        self._written.clear()
         # A daemon, so that a frozen peer cannot keep a failed rank from leaving.
         self.writer = threading.Thread(target=run, name="checkpoint writer", daemon=True)
         self.writer.start()
@@ -96,7 +103,9 @@ class Session:
     def wait(self) -> None:
         """Until the save in the background is over. Raises its error."""
         if self.writer:
-            self.writer.join()
+            self._written.wait()
+            with waiting_for_ranks("save(wait=False)", self.world.rank, self.world.size, only_rank_0=True):
+                self.writer.join()
         error, self.writer, self._error = self._error, None, None
         if isinstance(error, CheckpointError):
             raise error

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from oarlock.checkpoint.loading import newest_whole
+from oarlock.checkpoint.loading import open_newest
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.state import Saved
 from oarlock.checkpoint.tensors import TensorsToLoad
@@ -20,27 +20,24 @@ def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]
 
     Returns the checkpoint that it used, and how many tensors it wrote.
     """
-    reader = newest_whole(path, Ranks(0, 1, f"read {path}"), set())
-    if reader is None:
-        raise CheckpointError(f"there is no checkpoint in {path}")
-    checkpoint, contents = reader.path, reader.manifest
-    if model not in contents.objects:
-        raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(contents.objects)}")
-
-    incoming = TensorsToLoad(contents.tensors, torch.device("cpu"))
-    # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
-    state = incoming.decode(Saved(contents.objects[model], None).joined())
-    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-    done, total = 0, sum(read.box.nbytes for read in incoming.reads)
-    for read in incoming.reads:
+    with open_newest(path, Ranks(0, 1, f"read {path}"), {}) as reader:
+        if reader is None:
+            raise CheckpointError(f"there is no checkpoint in {path}")
+        checkpoint, objects = reader.path, reader.manifest.objects
+        if model not in objects:
+            raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(objects)}")
+        incoming = TensorsToLoad(reader, torch.device("cpu"))
         try:
-            read.run(reader)
+            # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
+            state = incoming.decode(Saved(objects[model], None).joined())
+            done, total = 0, sum(read.box.nbytes for read in incoming.reads)
+            for read in incoming.reads:
+                read.run(reader)
+                done += read.box.nbytes
+                report(done, total)
         except OSError as error:
-            raise CheckpointError(
-                f"cannot read {checkpoint}, which a job may have replaced: {error}"
-            ) from error
-        done += read.box.nbytes
-        report(done, total)
+            raise CheckpointError(f"cannot read {checkpoint}: {error}") from error
+    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:

@@ -1,17 +1,21 @@
 """The manifest: what a checkpoint holds and where. Every later release must read what this one writes."""
 
+import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from oarlock import __version__
 from oarlock.config import Runtime
+from oarlock.config.tables import excerpt
 from oarlock.errors import CheckpointError
 
 VERSION = 1
 MANIFEST_NAME = "manifest.json"
+
+T = TypeVar("T")
 
 
 class Damaged(CheckpointError):
@@ -91,26 +95,40 @@ def dumps(manifest: Manifest) -> bytes:
     return msgspec.json.encode(envelope)
 
 
-def read(checkpoint: Path) -> Manifest:
+def loads(text: bytes, checkpoint: Path) -> Manifest:
     path = checkpoint / MANIFEST_NAME
+    head = _decode(text, _Version, path)
+    later = CheckpointError(
+        f"{checkpoint} has format version {head.version}, from {excerpt(head.written_by)}, and oarlock "
+        f"{__version__} reads only up to version {VERSION}; upgrade Oarlock"
+    )
     try:
-        text = path.read_bytes()
-        head = msgspec.json.decode(text, type=_Version)
-        if head.version > VERSION:
-            raise CheckpointError(
-                f"{checkpoint} has format version {head.version}, from {head.written_by}, and oarlock "
-                f"{__version__} reads only up to version {VERSION}; upgrade Oarlock"
-            )
-        envelope = msgspec.json.decode(text, type=_Envelope)
-        if envelope.version < 1 or zlib.crc32(envelope.contents) != envelope.crc32:
+        envelope = _decode(text, _Envelope, path)
+        if zlib.crc32(envelope.contents) != envelope.crc32:
             raise Damaged(f"{path} has been altered: its checksum is wrong")
-        manifest = msgspec.json.decode(envelope.contents, type=Manifest)
-    except FileNotFoundError:
-        raise Damaged(f"{path} is missing") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Damaged(f"{path} has been cut short or altered: {error}") from None
+        manifest = _decode(envelope.contents, Manifest, path)
+    except Damaged as error:
+        raise (later if head.version > VERSION else error) from None
+    # No checksum covers the version. But a new format comes with a new release, so both must be later.
+    if head.version > VERSION and _is_later_release(head.written_by):
+        raise later
+    if head.version != VERSION:
+        raise Damaged(f"{path} has been altered: the release that wrote it has no version {head.version}")
     # Names from a file must not lead out of the checkpoint's folder.
     named = {*manifest.files, *(chunk.file for t in manifest.tensors.values() for chunk in t.chunks)}
     if strange := named - {data_file_name(rank) for rank in range(len(manifest.files))}:
         raise Damaged(f"{path} names {min(strange)!r}, which is no file of a checkpoint")
     return manifest
+
+
+def _decode(text: bytes | msgspec.Raw, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Damaged(f"{path} has been cut short or altered: {error}") from None
+
+
+def _is_later_release(writer: str) -> bool:
+    """Also true of a writer that is no release that we can place."""
+    theirs, ours = ([*map(int, re.findall(r"[0-9]{1,9}", name))] for name in (writer, __version__))
+    return not (writer.startswith("oarlock ") and theirs) or theirs > ours

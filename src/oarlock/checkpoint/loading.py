@@ -2,17 +2,20 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from oarlock.checkpoint import rng, storage
 from oarlock.checkpoint.background import session_of
 from oarlock.checkpoint.format import Damaged, Manifest, StoredLayout
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.state import Entry, LoadPlan, Saved, entries_of
-from oarlock.checkpoint.storage import Reader
+from oarlock.checkpoint.storage import Reader, Rejected
 from oarlock.checkpoint.tensors import TensorsToLoad
 from oarlock.errors import CheckpointError
 from oarlock.world import World, current_world
@@ -32,64 +35,89 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
     ranks = Ranks(world.rank, world.size, f"load {path}")
     entries, models = ranks.each(lambda: entries_of(objects))
     in_sync = ranks.agree(lambda: rng.fingerprints(world.device), rng.in_sync)
-    reader = newest_whole(storage.checked_path(path), ranks, session.damaged)
-    if reader is None:
-        if missing_ok:
-            return False
-        raise CheckpointError(f"there is no checkpoint in {path}; pass missing_ok=True to start afresh")
+    with open_newest(storage.checked_path(path), ranks, session.rejected) as reader:
+        if reader is None:
+            if missing_ok:
+                return False
+            raise CheckpointError(f"there is no checkpoint in {path}; pass missing_ok=True to start afresh")
+        held = [name for name in reader.manifest.objects if name != rng.RngEntry.name]
+        # To take only the weights out of a checkpoint is to start a new run, with randomness of its own.
+        if len(entries) > len(models) or len(entries) == len(held):
+            entries.append(rng.RngEntry(models, world.device, in_sync))
+        notes = _restore(entries, reader, world)
+    for note in notes if world.is_primary else ():
+        warnings.warn(note, stacklevel=2)
+    return True
+
+
+def _restore(entries: list[Entry], reader: Reader, world: World) -> list[str]:
+    """Returns the warnings."""
     ranks = Ranks(world.rank, world.size, f"load {reader.path}")
-    incoming = TensorsToLoad(reader.manifest.tensors, world.device)
-    held = [name for name in reader.manifest.objects if name != rng.RngEntry.name]
-    # To take only the weights out of a checkpoint is to start a new run, with randomness of its own.
-    if len(entries) > len(models) or len(entries) == len(held):
-        entries.append(rng.RngEntry(models, world.device, in_sync))
+    incoming = TensorsToLoad(reader, world.device)
     plans = ranks.each(
         lambda: {entry.name: _plan(entry, reader.manifest, incoming, world) for entry in entries}
     )
     ranks.agree(
         lambda: {name: (p.differences, p.unclaimed) for name, p in plans.items()}, _refuse_differences
     )
+    ranks = replace(ranks, purpose=f"finish loading {reader.path}, so the objects are partly overwritten")
     ranks.each(lambda: [read.run(reader) for read in incoming.reads])
     ranks.each(lambda: [plan.finish() for plan in plans.values()])
-    for plan in plans.values() if world.is_primary else ():
-        for message in plan.warnings:
-            warnings.warn(message, stacklevel=2)
-    return True
+    return [message for plan in plans.values() for message in plan.warnings]
 
 
-def newest_whole(path: Path, ranks: Ranks, damaged: set[Path]) -> Reader | None:
-    """The newest checkpoint whose checksums hold. Those that it passes over are added to `damaged`."""
-    names = ranks.agree(list, lambda _: [found.relative_to(path) for found in storage.checkpoints(path)])
-    faults: list[str] = []
-    for checkpoint in (path / name for name in names):
-        read: list[Reader] = []
-        fault = ranks.agree(
-            partial(_verify, checkpoint, ranks, read), lambda faults: next(filter(None, faults), None)
-        )
-        if fault is None:
-            if faults and ranks.rank == 0:
-                warnings.warn(f"{'; '.join(faults)}. Using the older {checkpoint}.", stacklevel=3)
-            return read[0]
-        faults.append(fault)
-        damaged.add(checkpoint.resolve())
+@contextmanager
+def open_newest(path: Path, ranks: Ranks, rejected: Rejected) -> Iterator[Reader | None]:
+    """The newest checkpoint whose checksums hold. Those that it passes over are added to `rejected`."""
+    faults: dict[Path, str] = {}
+    while True:
+        names = ranks.agree(list, lambda _: [found.relative_to(path) for found in storage.checkpoints(path)])
+        found = [path / name for name in names]
+        # One that has gone since the last listing was pruned by another job, which has saved a newer one.
+        faults = {checkpoint: faults[checkpoint] for checkpoint in found if checkpoint in faults}
+        if not (untried := [checkpoint for checkpoint in found if checkpoint not in faults]):
+            break
+        with closing(Reader(untried[0])) as reader:
+            fault = ranks.agree(partial(_verify, reader, ranks), partial(_first_fault, reader.path, rejected))
+            if fault is None:
+                if faults and ranks.rank == 0:
+                    warnings.warn(
+                        f"{'; '.join(faults.values())}. Using the older {reader.path}.", stacklevel=4
+                    )
+                yield reader
+                return
+        faults[reader.path] = fault
     if faults:
         raise CheckpointError(
-            f"no checkpoint in {path} is whole: {'; '.join(faults)}. To start afresh, move them away."
+            f"no checkpoint in {path} is whole: {'; '.join(faults.values())}. "
+            "To start afresh, move them away."
         )
-    return None
+    yield None
 
 
-def _verify(checkpoint: Path, ranks: Ranks, read: list[Reader]) -> str | None:
-    """Checks this rank's share of the files, and returns what is wrong with them."""
-    if not checkpoint.is_dir():
-        raise CheckpointError(f"{checkpoint} is not there; all ranks must load from one shared folder")
+class _Fault(NamedTuple):
+    kind: Literal["damaged", "unreadable", "absent"]
+    message: str
+
+
+def _verify(reader: Reader, ranks: Ranks) -> _Fault | None:
     try:
-        read.append(Reader(checkpoint))
-        for name in list(read[0].manifest.files)[ranks.rank :: ranks.size]:
-            read[0].verify(name)
+        reader.verify(ranks.rank, ranks.size)
     except Damaged as error:
-        return str(error)
+        return _Fault("damaged" if reader.path.is_dir() else "absent", str(error))
+    except OSError as error:
+        return _Fault("unreadable", f"{error.filename or reader.path} cannot be read: {error.strerror}")
     return None
+
+
+def _first_fault(checkpoint: Path, rejected: Rejected, of_ranks: list[_Fault | None]) -> str | None:
+    faults = [fault for fault in of_ranks if fault]
+    kinds = {fault.kind for fault in faults}
+    if "absent" in kinds and checkpoint.is_dir():
+        raise CheckpointError(f"some ranks do not see {checkpoint}; all must load from one shared folder")
+    if faults and (identity := storage.identity(checkpoint)) is not None:
+        rejected[identity] = "damaged" in kinds
+    return faults[0].message if faults else None
 
 
 def _plan(entry: Entry, manifest: Manifest, incoming: TensorsToLoad, world: World) -> LoadPlan:

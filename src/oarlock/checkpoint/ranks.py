@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from oarlock.errors import CheckpointError, OarlockError
+from oarlock.monitor.activity import waiting
 
 Part = TypeVar("Part")
 Answer = TypeVar("Answer")
@@ -18,19 +20,31 @@ class _StepError:
     message: str
 
 
+def waiting_for_ranks(
+    call: str, rank: int, size: int, only_rank_0: bool = False
+) -> AbstractContextManager[None]:
+    """Shows the launcher a wait that it cannot see on a stock group. Rank 0 always waits for all."""
+    missing = [0] if only_rank_0 and rank else [*range(rank), *range(rank + 1, size)]
+    return waiting("checkpoint", range(size), call, missing) if missing else nullcontext()
+
+
 class Exchange:
     """On the default group, where a `save` that only some ranks call is reported as a mismatch."""
 
     def gather(self, part: Any) -> list[Any]:
         """Gives rank 0 every rank's part."""
-        parts = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
-        dist.gather_object(part, parts or None, dst=0)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        parts = [None] * size if rank == 0 else []
+        # Each is named for the collective that it begins with, as the flight recorder names it.
+        with waiting_for_ranks("all_gather(a step of save or load)", rank, size):
+            dist.gather_object(part, parts or None, dst=0)
         return parts
 
     def scatter(self, answers: list[Any]) -> Any:
         """Gives each rank its entry in rank 0's list."""
-        mine = [None]
-        dist.scatter_object_list(mine, answers or None, src=0)
+        mine, rank, size = [None], dist.get_rank(), dist.get_world_size()
+        with waiting_for_ranks("broadcast(a step of save or load)", rank, size, only_rank_0=True):
+            dist.scatter_object_list(mine, answers or None, src=0)
         return mine[0]
 
 

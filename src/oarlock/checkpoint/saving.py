@@ -47,7 +47,7 @@ def save(path: str | os.PathLike[str], *objects: Any, keep: int = 2, wait: bool 
         manifest.files = {data_file_name(rank): file for rank, file in enumerate(files)}
         storage.commit(partial, manifest)
         try:
-            storage.prune(folder, keep, session.damaged)
+            storage.prune(partial.with_suffix(""), keep, session.rejected)
         except OSError as error:
             warnings.warn(f"the checkpoint is saved, but an older one stays: {error}", stacklevel=1)
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock._torch_compat.modules import uncompiled
@@ -97,7 +99,8 @@ class ModelEntry:
             model = uncompiled(model)
         self.synced = isinstance(model, ParallelModel | DistributedDataParallel)
         """Whether ranks that hold the same parameter are sure to agree on its values."""
-        self.state = state_of(model.module if isinstance(model, DistributedDataParallel) else model)
+        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self.state = state_of(self._model)
         meta = self.state.shapes.keys() - self.state.tensors.keys()
         if meta and not isinstance(model, ParallelModel):
             raise CheckpointError(
@@ -121,6 +124,7 @@ class ModelEntry:
         nodes = values.entries(saved.joined())
         state = dict(self.state.tensors)
         plan = LoadPlan(lambda: self._hand_back(state), unclaimed=nodes.keys() - state.keys())
+        reshaped = {}
         for key, value in self.state.tensors.items():
             first = self.state.aliases.get(key, key)
             if key not in nodes:
@@ -128,15 +132,44 @@ class ModelEntry:
             elif _is_extra_state(key, value):
                 state[key] = tensors.decode(nodes[key], like=value)
             elif (shape := tensors.stored[nodes[key]["name"]].shape) != list(value.shape):
-                plan.differences.append(f"{key} has shape {list(value.shape)}, and {shape} in the checkpoint")
+                reshaped[key] = f"{key} has shape {list(value.shape)}, and {shape} in the checkpoint"
             elif first == key:
                 tensors.into(nodes[key], value)
             elif first in nodes and nodes[first] != nodes[key]:
                 plan.differences.append(f"{key} is tied to {first}, and was not in the checkpoint")
+        buffers = [key for key in reshaped if not isinstance(state[key], nn.Parameter | DTensor)]
+        resized = self._accepted({key: tensors.read_now(nodes[key], state[key].device) for key in buffers})
+        state |= resized
+        plan.differences += [line for key, line in reshaped.items() if key not in resized]
         return plan
 
+    @torch.no_grad()
+    def _accepted(self, buffers: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Those for which the module resizes its own, as quantization observers do.
+
+        Only its `load_state_dict` can tell, so this calls it, and then puts every buffer back.
+        """
+        if not buffers:
+            return {}
+        state, module = self.state, self.state.module
+        present = {key: state.tensors[key].clone() for key in buffers}
+        before = [
+            (m, name, b, b.clone()) for m in module.modules() for name, b in m.named_buffers(recurse=False)
+        ]
+        try:
+            with suppress(RuntimeError):
+                state.load(state.tensors | buffers)
+            shapes = state_of(self._model).shapes
+            return {key: buffer for key, buffer in buffers.items() if shapes[key][0] == buffer.shape}
+        finally:
+            with suppress(RuntimeError):
+                state.load(state.tensors | present)
+            for owner, name, buffer, copy in before:
+                buffer.data = buffer.copy_(copy) if buffer.shape == copy.shape else copy
+                setattr(owner, name, buffer)
+
     def _hand_back(self, state: dict[str, Any]) -> None:
-        """Parameters and buffers were read in place. Extra state, and copies made by hooks, need this."""
+        """Parameters and buffers were read in place. Extra state, new shapes and hooks' copies need this."""
         module = self.state.module
         live = {id(tensor) for tensor in chain(module.parameters(), module.buffers())}
         if any(id(value) not in live for value in state.values()):

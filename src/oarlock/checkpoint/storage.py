@@ -5,10 +5,14 @@ is deleted. So whenever a job dies, what has the name is whole, and what has the
 """
 
 import contextlib
+import errno
+import fcntl
 import os
 import re
+import resource
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Hashable, Iterable
+from io import BufferedReader
 from pathlib import Path
 
 from oarlock.checkpoint import format
@@ -19,6 +23,10 @@ _PARTIAL = ".partial"
 _NAME = re.compile(r"oarlock-([0-9]{6,})(\.partial)?")
 _DATA_FILE = re.compile(r"rank-[0-9]{5,}\.bin")
 _PIECE_BYTES = 1 << 20  # small enough to be still in the cache when its checksum is taken
+
+
+Rejected = dict[Hashable, bool]
+"""Checkpoints that `load` passed over, by `identity`. True if one is damaged, and not merely unreadable."""
 
 
 def checked_path(path: object) -> Path:
@@ -79,13 +87,38 @@ def commit(partial: Path, contents: Manifest) -> None:
     _sync(partial.parent)
 
 
-def prune(folder: Path, keep: int, damaged: Collection[Path]) -> None:
-    """Deletes all but the newest `keep` whole checkpoints. One that a user has added to or linked stays."""
-    found = checkpoints(folder)
-    kept = [path for path in found if path.resolve() not in damaged][:keep]
-    for path in found:
-        if path not in kept and not path.is_symlink() and all(map(_is_ours, os.listdir(path))):
-            discard(path.rename(path.with_suffix(_PARTIAL)))
+def identity(checkpoint: Path) -> Hashable:
+    """Changes when its files do. A path would not: once a checkpoint is removed, the next gets its name."""
+    with contextlib.suppress(OSError):
+        files = {name: (checkpoint / name).stat() for name in os.listdir(checkpoint) if _is_ours(name)}
+        return frozenset((name, file.st_ino, file.st_size, file.st_mtime_ns) for name, file in files.items())
+    return None
+
+
+def prune(newest: Path, keep: int, rejected: Rejected) -> None:
+    """Leaves `newest` and enough earlier whole ones to make `keep`. One that a user has added to stays."""
+    kept = 1
+    for path in checkpoints(newest.parent):
+        if _number(path) >= _number(newest):
+            continue
+        is_damaged = rejected.get(identity(path)) if rejected else None
+        if kept < keep and not is_damaged:
+            kept += is_damaged is None
+        elif not path.is_symlink() and all(map(_is_ours, os.listdir(path))):
+            _delete_unless_read(path)
+
+
+def _delete_unless_read(checkpoint: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        try:
+            manifest = stack.enter_context(open(checkpoint / MANIFEST_NAME, "r+b"))  # NFS needs it writable
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return  # The next save tries again.
+        except OSError:
+            pass  # There is no manifest, or this file system has no locks.
+        partial = checkpoint.rename(checkpoint.with_suffix(_PARTIAL))
+    discard(partial)
 
 
 def discard(partial: Path) -> None:
@@ -99,32 +132,53 @@ def discard(partial: Path) -> None:
 
 
 class Reader:
-    """Reads one checkpoint."""
+    """Holds one checkpoint, so that another job's `save` cannot take it away in the middle of a load.
+
+    A shared lock on the manifest keeps `prune` off it. Where there are no locks, and against `rm`, the open
+    files do, except on NFS.
+    """
+
+    manifest: Manifest
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = format.read(path)
+        self._files: dict[str, BufferedReader] = {}
+        self._most_open = max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
-    def verify(self, name: str) -> None:
-        path, expected = self.path / name, self.manifest.files[name]
-        try:
-            size = path.stat().st_size
-        except FileNotFoundError:
-            raise Damaged(f"{path} is missing") from None
-        if size != expected.size:
-            raise Damaged(f"{path} has {size:,} bytes and should have {expected.size:,}")
-        crc, piece = 0, memoryview(bytearray(_PIECE_BYTES))
-        with open(path, "rb", buffering=0) as file:
+    def verify(self, rank: int, size: int) -> None:
+        """Reads the manifest, and checks this rank's share of the data files."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self.open(MANIFEST_NAME), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self.manifest = format.loads(self.open(MANIFEST_NAME).read(), self.path)
+        piece = memoryview(bytearray(_PIECE_BYTES))
+        for name, expected in list(self.manifest.files.items())[rank::size]:
+            file, crc = self.open(name), 0
+            if (actual := os.fstat(file.fileno()).st_size) != expected.size:
+                raise Damaged(f"{file.name} has {actual:,} bytes and should have {expected.size:,}")
             while count := file.readinto(piece):
                 crc = zlib.crc32(piece[:count], crc)
-        if crc != expected.crc32:
-            raise Damaged(f"{path} has been altered: its checksum is wrong")
+            if crc != expected.crc32:
+                raise Damaged(f"{file.name} has been altered: its checksum is wrong")
+
+    def open(self, name: str) -> BufferedReader:
+        if name not in self._files:
+            if len(self._files) >= self._most_open:
+                self._files.popitem()[1].close()
+            try:
+                self._files[name] = (self.path / name).open("rb")
+            except FileNotFoundError:
+                raise Damaged(f"{self.path / name} is missing") from None
+        return self._files[name]
 
     def read_into(self, target: memoryview, name: str, start: int) -> None:
-        with open(self.path / name, "rb") as file:
-            file.seek(start)
-            if file.readinto(target) != len(target):
-                raise Damaged(f"{file.name} ends too early")
+        file = self.open(name)
+        file.seek(start)
+        if file.readinto(target) != len(target):
+            raise Damaged(f"{file.name} ends too early")
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -137,11 +191,14 @@ def _is_ours(name: str) -> bool:
 
 
 def _entries(folder: Path) -> list[Path]:
+    # The listing itself says what is a folder. A second look could miss both the old and the new checkpoint.
     try:
-        names = os.listdir(folder)
+        with os.scandir(folder) as entries:
+            found = [
+                folder / entry.name for entry in entries if _NAME.fullmatch(entry.name) and entry.is_dir()
+            ]
     except FileNotFoundError:
         return []
-    found = [folder / name for name in names if _NAME.fullmatch(name) and (folder / name).is_dir()]
     return sorted(found, key=_number, reverse=True)
 
 
@@ -150,8 +207,13 @@ def _number(entry: Path) -> int:
 
 
 def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some mounts cannot sync a folder, and a folder that we may write to need not be readable.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES):
+            raise

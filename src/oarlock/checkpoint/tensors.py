@@ -1,15 +1,16 @@
 """The tensors of one save or load, by the names under which they are stored."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from oarlock.checkpoint import values
-from oarlock.checkpoint.format import StoredTensor
+from oarlock.checkpoint.ranks import waiting_for_ranks
 from oarlock.checkpoint.shards import Read, bytes_of, reads_for
+from oarlock.checkpoint.storage import Reader
 from oarlock.checkpoint.values import Json
 from oarlock.errors import CheckpointError
 
@@ -32,7 +33,8 @@ class TensorsToSave:
         if isinstance(tensor, DTensor):
             if any(placement.is_partial() for placement in tensor.placements):
                 summed = [Replicate() if p.is_partial() else p for p in tensor.placements]
-                tensor = tensor.redistribute(placements=summed)
+                with waiting_for_ranks(f"all_reduce({where})", dist.get_rank(), dist.get_world_size()):
+                    tensor = tensor.redistribute(placements=summed)
         elif not (synced or self._alone):
             # Batch statistics, for one, differ between replicas, and each must get its own back.
             digest = hashlib.sha256(repr((tensor.shape, tensor.dtype)).encode())
@@ -49,8 +51,9 @@ class TensorsToSave:
 class TensorsToLoad:
     """Collects the reads that fill this rank's tensors. Nothing is overwritten until they are run."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], device: torch.device) -> None:
-        self.stored = stored
+    def __init__(self, reader: Reader, device: torch.device) -> None:
+        self.stored = reader.manifest.tensors
+        self._reader = reader
         self.reads: list[Read] = []
         self._device = device
 
@@ -79,8 +82,17 @@ class TensorsToLoad:
         return values.decode(node, present, allocate, self._device)
 
     def into(self, node: Json, target: torch.Tensor) -> torch.Tensor:
-        self.reads += reads_for(self.stored[node["name"]], target)
+        for read in reads_for(self.stored[node["name"]], target):
+            self._reader.open(read.chunk.file)  # now, while a missing file still leaves the objects untouched
+            self.reads.append(read)
         return target
+
+    def read_now(self, node: Json, device: torch.device) -> torch.Tensor:
+        shape, dtype = self._describe(node)
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        for read in reads_for(self.stored[node["name"]], tensor):
+            read.run(self._reader)
+        return tensor
 
     def _describe(self, node: Json) -> tuple[torch.Size, torch.dtype]:
         entry = self.stored[node["name"]]
