@@ -1,14 +1,17 @@
 """The private names behind the process group. tests/backend runs all of them; these pin what they mean."""
 
+import os
 import subprocess
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from oarlock._torch_compat import c10d
+from oarlock._torch_compat.c10d import new_disjoint_groups
 
 
 def test_this_release_has_every_name():
@@ -88,3 +91,19 @@ def test_all_groups_can_be_aborted(world):
     assert not dist.is_initialized()
     with pytest.raises(RuntimeError, match="closed the group"):
         group.allreduce([torch.ones(1)]).wait()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("barrier", ["0", "1"])
+def test_disjoint_groups_take_one_call_and_get_the_usual_names(world, barrier):
+    os.environ["TORCH_DIST_INIT_BARRIER"] = barrier
+    dist.new_group([0])  # so that the ranks hold different numbers of groups
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        group = new_disjoint_groups([range(0, 4, 2), range(1, 4, 2)], None)
+    assert new_group.call_count == 1 + int(barrier)
+    after = dist.new_group()
+    assert int(after.group_name) - int(group.group_name) == 2 - world.rank % 2
+    total = torch.tensor(world.rank)
+    dist.all_reduce(total, group=group)
+    dist.all_reduce(total, group=after)
+    assert total == 12

@@ -1,7 +1,9 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import oarlock
 from oarlock import ConfigError, ParallelConfig
@@ -72,6 +74,31 @@ def test_the_accelerators_index(asked, found, index):
 def test_too_few_devices_is_an_error_with_both_numbers(asked, found, message):
     with pytest.raises(ConfigError, match=message):
         choose_device_index("cuda", asked, found, count=2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("own", [True, False], ids=["one each", "the same"])
+def test_ranks_that_each_see_one_accelerator_take_it_unless_it_is_the_same(world, own):
+    """An extension's device type, with no hardware behind it."""
+    world.close()
+    torch.utils.rename_privateuse1_backend("toy")
+    used = []
+    torch._register_device_module("toy", SimpleNamespace(device_count=lambda: 1, set_device=used.append))
+    dist.Backend.default_device_backend_map["toy"] = "gloo"
+    os.environ["TOY_VISIBLE_DEVICES"] = str(world.rank * own)
+    if own:
+        assert [oarlock.init(device="toy").device] == used == [torch.device("toy:0")]
+    else:
+        with pytest.raises(ConfigError, match="ranks 0 and 1 each need a device, but see only one, the same"):
+            oarlock.init(device="toy")
+
+
+@pytest.mark.ranks(1)
+def test_a_backend_that_an_extension_registers_is_known(world):
+    dist.Backend.register_backend("toyccl", dist.ProcessGroupGloo, devices=["privateuseone"])
+    pair = ("privateuseone", "toyccl")
+    assert choose_pair(None, None, "privateuseone", 2) == pair
+    assert choose_pair(None, choose_backend("toyccl", "auto"), None, 2) == pair
 
 
 def test_the_cores_are_divided_among_the_local_ranks():

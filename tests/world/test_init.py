@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import oarlock
 from oarlock import CollectiveError, ConfigError
+from oarlock.monitor import activity
 from oarlock.world import current_world
 
 VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -106,6 +107,17 @@ def test_a_rank_that_never_comes_is_named(world):
         oarlock.init(store=dist.HashStore(), rank=0, world_size=3, timeout=0.1)
 
 
+@pytest.mark.ranks(2)
+def test_the_waits_after_the_rendezvous_show_on_stock_groups(world, monkeypatch):
+    world.close()
+    seen, all_reduce = [], dist.all_reduce
+    monkeypatch.setattr(
+        dist, "all_reduce", lambda x: (seen.extend(activity.with_declared([])), all_reduce(x))
+    )
+    oarlock.init()
+    assert [(wait.call, wait.missing) for wait in seen] == [("init()", (1 - world.rank,))]
+
+
 @pytest.mark.ranks(3)
 def test_ranks_whose_configs_differ_all_fail_with_the_key(world):
     world.close()
@@ -128,7 +140,7 @@ def test_a_second_init_gives_the_same_world_or_refuses(world):
 
 
 @pytest.mark.ranks(2)
-def test_the_scripts_own_group_is_adopted_and_left_alone(world, tmp_path):
+def test_the_scripts_own_group_is_used_and_left_alone(world, tmp_path):
     leave(world)
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=world.rank, world_size=2)
     with oarlock.init({"tensor": {"size": 2}}) as adopted:

@@ -1,9 +1,10 @@
 """What it takes to put a process group written in Python in the place of PyTorch's own."""
 
 import inspect
+import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
@@ -147,6 +148,24 @@ def take_the_place_of(stock: dist.ProcessGroup, ours: dist.ProcessGroup) -> None
         groups[:] = [ours if group is stock else group for group in groups]
     c10d._unregister_process_group(stock.group_name)
     c10d._register_process_group(stock.group_name, ours)
+
+
+def new_disjoint_groups(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> dist.ProcessGroup:
+    """What `new_group` for each of `groups`, which cover the world, gives this rank, under the same name.
+
+    Each call is a world-wide split of NCCL's communicator, so all ranks make one call, each for its own
+    group. The public `use_local_synchronization` would do that too, but its names are hashes that ranks
+    disagree on once the script has made groups of its own.
+    """
+    ours = next(index for index, ranks in enumerate(groups) if dist.get_rank() in ranks)
+    group: dist.ProcessGroup
+    if dist.get_backend() == "mpi" or os.environ.get("TORCH_DIST_INIT_BARRIER", "0") != "0":
+        group = [dist.new_group(list(ranks), timeout) for ranks in groups][ours]  # These need every rank.
+    else:
+        c10d._world.group_count += ours
+        group = dist.new_group(list(groups[ours]), timeout)
+        c10d._world.group_count += len(groups) - ours - 1
+    return group
 
 
 def abort_process_groups() -> None:

@@ -1,6 +1,7 @@
 """Which device, backend and thread count a rank gets."""
 
 import os
+import socket
 
 import torch
 import torch.distributed as dist
@@ -77,8 +78,8 @@ def choose_device_index(kind: str, asked: int | None, runtime: Runtime, count: i
         if asked >= count:
             raise ConfigError(f"device index {asked} is out of range: {has}; choose a lower index")
         return asked
-    if count == 1 and runtime.scheduler == "slurm":
-        return 0  # `srun --gpus-per-task=1` shows each task only its own.
+    if count == 1 and runtime.process_group_launch:
+        return 0  # Many launchers show each rank only its own. `sole_device` lets the ranks check that.
     local_size = runtime.local_world_size or 0
     if local_size > count or runtime.local_rank >= count:
         needs = (
@@ -91,6 +92,20 @@ def choose_device_index(kind: str, asked: int | None, runtime: Runtime, count: i
             'or parallel.data.backend = "gloo"'
         )
     return runtime.local_rank
+
+
+def sole_device(device: torch.device, asked: DeviceLike, runtime: Runtime) -> str:
+    """Names an accelerator that this rank got as the only one it sees. Ranks with equal names share one."""
+    has_index = asked is not None and torch.device(asked).index is not None
+    # Slurm's cgroups may give every task's device the same number.
+    if device.type == "cpu" or has_index or runtime.scheduler == "slurm":
+        return ""
+    module = torch.get_device_module(device)
+    if module.device_count() > 1:
+        return ""
+    properties = module.get_device_properties(0) if hasattr(module, "get_device_properties") else None
+    masks = sorted(item for item in os.environ.items() if item[0].endswith(("_DEVICES", "_AFFINITY_MASK")))
+    return f"{socket.gethostname()} {getattr(properties, 'uuid', '')} {masks}"
 
 
 def threads_per_rank(runtime: Runtime, usable: int, physical: int) -> int:

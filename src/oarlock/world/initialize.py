@@ -12,9 +12,9 @@ from oarlock.config.tables import show
 from oarlock.errors import ConfigError
 from oarlock.transport import use_shared_memory
 from oarlock.world.bridge import hand_to_launcher
-from oarlock.world.devices import DeviceLike, choose_device, use_device
+from oarlock.world.devices import DeviceLike, choose_device, sole_device, use_device
 from oarlock.world.mesh import Meshes
-from oarlock.world.rendezvous import agree_on_config, job_store, reachable_interface
+from oarlock.world.rendezvous import agree_on_config, job_store, reachable_interface, waiting_in_init
 from oarlock.world.world import World, active_world
 
 
@@ -60,17 +60,19 @@ def init(
     for note in asked.unused() if runtime.global_rank == 0 else ():
         print(f"oarlock: {note}", file=sys.stderr)
     use_device(chosen, runtime)
-    store = job_store(runtime, store, limit or dist.default_pg_timeout)
+    store_timeout = limit or dist.default_pg_timeout
+    store = job_store(runtime, store, store_timeout)
     if runtime.world_size > 1:
         with reachable_interface(store, runtime):
-            agree_on_config(store, runtime, backend, limit or dist.default_pg_timeout)
+            agree_on_config(store, runtime, backend, sole_device(chosen, device, runtime), store_timeout)
     use_shared_memory()
-    if not scripts_group:
-        _make_default_group(runtime, store, chosen, backend, limit)
-    meshes = Meshes(runtime, chosen.type, limit)
-    if runtime.world_size > 1 and not scripts_group:
-        # A rank that exits at once would cut off the ranks that Gloo is still connecting to it.
-        dist.all_reduce(torch.zeros(1, device="cpu"))
+    with waiting_in_init(runtime):
+        if not scripts_group:
+            _make_default_group(runtime, store, chosen, backend, limit)
+        meshes = Meshes(runtime, chosen.type, limit)
+        if runtime.world_size > 1 and not scripts_group:
+            # A rank that exits at once would cut off the ranks that Gloo is still connecting to it.
+            dist.all_reduce(torch.zeros(1, device="cpu"))
     return World(runtime, chosen, backend, meshes, owns_group=not scripts_group)
 
 

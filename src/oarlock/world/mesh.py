@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from oarlock._torch_compat.c10d import new_disjoint_groups
 from oarlock.config import Runtime, Topology
 
 
@@ -23,8 +24,7 @@ class Meshes:
         for topology in (self._topology, self._hybrid):
             for axis in topology.sizes:
                 if (ours := topology.group(axis, self._rank)) not in self._groups:
-                    made = {ranks: dist.new_group(list(ranks), timeout) for ranks in topology.groups(axis)}
-                    self._groups[ours] = made[ours]
+                    self._groups[ours] = new_disjoint_groups(topology.groups(axis), timeout)
 
     @cached_property
     def world(self) -> DeviceMesh:

@@ -6,8 +6,8 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from socket import gethostname
 
@@ -18,7 +18,7 @@ from oarlock.config.address import join_endpoint
 from oarlock.config.environment import FileRendezvous, Rendezvous, TcpRendezvous
 from oarlock.config.tables import show
 from oarlock.errors import CollectiveError, ConfigError
-from oarlock.monitor.activity import Wait, add_source
+from oarlock.monitor.activity import Wait, add_source, waiting
 from oarlock.monitor.waits import JOINING
 from oarlock.system import network, slurm
 from oarlock.system.dns import without_dns
@@ -74,16 +74,23 @@ def _open(rendezvous: Rendezvous, runtime: Runtime, timeout: timedelta) -> dist.
         ) from None
 
 
-def agree_on_config(store: dist.Store, runtime: Runtime, backend: str, timeout: timedelta) -> None:
-    """Raises the same error on every rank if their configs differ. The traffic is linear in the ranks."""
+def agree_on_config(
+    store: dist.Store, runtime: Runtime, backend: str, device: str, timeout: timedelta
+) -> None:
+    """Raises the same error on every rank if their configs differ, or if two name the same `device`.
+
+    The traffic is linear in the ranks.
+    """
     rank, size = runtime.global_rank, runtime.world_size
-    store.set(f"config/{rank}", json.dumps(runtime.config.compared() | {"data.backend": backend}))
+    config = json.dumps(runtime.config.compared() | {"data.backend": backend})
+    store.set(f"config/{rank}", json.dumps([config, device]))
     keys = [f"config/{member}" for member in range(size)]
     try:
         with _reported_as_joining(rank, size):
             if rank == 0:
                 _wait(store, keys, timeout)
-                store.set("verdict", _disagreement([store.get(key) for key in keys]))
+                configs, devices = zip(*(json.loads(store.get(key)) for key in keys), strict=True)
+                store.set("verdict", _disagreement(configs) or _shared_device(devices))
             _wait(store, ["verdict"], timeout)
     except (RuntimeError, TimeoutError) as error:
         raise CollectiveError(_absent(store, keys, timeout)) from error
@@ -92,8 +99,15 @@ def agree_on_config(store: dist.Store, runtime: Runtime, backend: str, timeout: 
         if store.add("told", 1) == size:
             store.set("all told", "")
         if rank == 0:
-            _wait(store, ["all told"], timeout)
+            with waiting_in_init(runtime):
+                _wait(store, ["all told"], timeout)
         raise ConfigError(verdict)
+
+
+def waiting_in_init(runtime: Runtime) -> AbstractContextManager[None]:
+    """Shows the launcher a wait for all other ranks, which it cannot see on a stock group."""
+    others = [rank for rank in range(runtime.world_size) if rank != runtime.global_rank]
+    return waiting("job", range(runtime.world_size), "init()", others) if others else nullcontext()
 
 
 @contextmanager
@@ -129,7 +143,7 @@ def _absent(store: dist.Store, keys: list[str], timeout: timedelta) -> str:
     return f"{ranks} of {len(keys)} did not call init() within {timeout.total_seconds():g} s"
 
 
-def _disagreement(texts: list[bytes]) -> str:
+def _disagreement(texts: Sequence[str]) -> str:
     usual = Counter(texts).most_common(1)[0][0]
     odd = next((text for text in texts if text != usual), usual)
     ours, theirs = json.loads(usual), json.loads(odd)
@@ -140,6 +154,18 @@ def _disagreement(texts: list[bytes]) -> str:
         if ours.get(key) != theirs.get(key)
     )
     return listed and f"the ranks' configs differ: {listed}. Give every rank the same config"
+
+
+def _shared_device(devices: Sequence[str]) -> str:
+    first: dict[str, int] = {}
+    for rank, device in enumerate(devices):
+        if device and first.setdefault(device, rank) != rank:
+            return (
+                f"ranks {first[device]} and {rank} each need a device, but see only one, the same; "
+                'start fewer ranks on this host, or use the CPU with device="cpu" or '
+                'parallel.data.backend = "gloo"'
+            )
+    return ""
 
 
 @contextmanager
