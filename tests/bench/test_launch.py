@@ -7,6 +7,7 @@ from oarlock.bench import launch
 from oarlock.cli.main import main
 
 
+@pytest.mark.heavy
 def test_spawn_is_measured_beside_its_peer(capsys):
     assert main(["bench", "launch", "--only", "spawn", "--repeats", "1", "--json"]) == 0
     first, warm = json.loads(capsys.readouterr().out)
@@ -15,6 +16,7 @@ def test_spawn_is_measured_beside_its_peer(capsys):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PSS is Linux's")
+@pytest.mark.heavy
 def test_every_case_of_a_launcher_fills_the_table(capsys, monkeypatch):
     # torchrun would take most of a minute for these, so only our side really runs.
     monkeypatch.setattr(launch, "_IDLE_SECONDS", 0.1)

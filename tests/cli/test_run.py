@@ -6,9 +6,10 @@ from torch.distributed.run import get_args_parser
 
 from oarlock.cli import run_flags
 from oarlock.cli.main import main
-from oarlock.cli.run_nodes import OneHost, find_nodes
+from oarlock.cli.run_nodes import find_nodes
 from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError
+from oarlock.launch.protocol import Rendezvous
 
 VALUES = {
     "rdzv_backend": "c10d",
@@ -123,9 +124,11 @@ def test_the_launcher_never_imports_torch_and_names_flags_without_effect():
 
 def test_one_node_stays_on_loopback():
     notes = []
-    assert nodes("--master-addr node0 --master-port 1234", notes=notes) == OneHost("127.0.0.1", 1234)
+    assert nodes("--master-addr node0 --master-port 1234", notes=notes) == Rendezvous(
+        "127.0.0.1", store_port=1234
+    )
     assert "loopback only" in notes[0]
-    assert nodes("--rdzv-backend c10d --rdzv-endpoint localhost:0") == OneHost("localhost", 0)
+    assert nodes("--rdzv-backend c10d --rdzv-endpoint localhost:0") == Rendezvous("localhost")
 
 
 @pytest.mark.parametrize(
@@ -158,6 +161,6 @@ def test_under_srun_each_task_is_a_node_unless_flags_say_otherwise(monkeypatch):
     found = nodes("")
     assert (found.host, found.max_nodes, found.node_rank, found.run_id) == ("127.0.0.1", 2, 1, "7")
     assert nodes("--master-port 1234").port == 1234
-    assert nodes("--standalone") == nodes("--nnodes 1") == OneHost()
+    assert nodes("--standalone") == nodes("--nnodes 1") == Rendezvous()
     with pytest.raises(ConfigError, match="SLURM_NTASKS=2"):
         nodes("--nnodes 3")

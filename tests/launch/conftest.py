@@ -1,15 +1,16 @@
-import os
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
-from support.launching import LIMIT, Run, write
+from support.launching import LIMIT, Run, warm_environment, write
 
-from oarlock.launch.job import Job, Limits, with_thread_default
-from oarlock.launch.local import supervise
+from oarlock.config import ParallelConfig
+from oarlock.launch.agent import Agent
+from oarlock.launch.job import Job
 from oarlock.launch.output.sink import Sink
-from oarlock.launch.process.client import ForkServer
 from oarlock.launch.rank.script import Script
+from oarlock.launch.spawn.servers import warm_server
+from oarlock.monitor.detector import Timeouts
 
 PRELUDE = """\
 import ctypes, datetime, os, signal, sys, threading, time
@@ -48,18 +49,28 @@ class Collected(Sink):
         return self
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def server():
-    """One import of torch serves all the tests that drive the supervisor directly."""
-    with closing(ForkServer(env=with_thread_default(dict(os.environ), 2))) as warm:
-        yield warm
+    """The one that `spawn` keeps, so that one import of torch serves all tests."""
+    return warm_server(warm_environment())
 
 
 @pytest.fixture
 def job(server, tmp_path):
     """Runs a script in forks, as `oarlock run` does once it has read its flags."""
 
-    def run(source, nproc=2, *, env=None, prelude=PRELUDE, script=None, fresh=False, **limits):
+    def run(
+        source,
+        nproc=2,
+        *,
+        env=None,
+        prelude=PRELUDE,
+        script=None,
+        total=LIMIT,
+        wait=LIMIT,
+        stall_after=60,
+        **more,
+    ):
         if script is None:
             path = write(tmp_path / "train.py", source)
             path.write_text(prelude + path.read_text())
@@ -68,13 +79,13 @@ def job(server, tmp_path):
         spec = Job(
             lambda _: script,
             nproc,
-            server.env | (env or {}),
+            warm_environment() | (env or {}),
             str(tmp_path),
             path_first=[str(tmp_path)],
-            fresh=fresh,
-            limits=Limits(**{"total": LIMIT} | limits),
+            timeouts=Timeouts(stall_after, wait, total),
+            **more,
         )
-        sink.report = supervise(server, spec, sink).report
+        sink.report = Agent(server, spec, ParallelConfig(), sink).run()
         return sink
 
     return run
@@ -93,3 +104,9 @@ def launch(tmp_path):
     for run in runs:
         run.process.kill()
         run.process.wait()
+
+
+@pytest.fixture
+def launch_warm(launch, server):
+    """The same from a fork, which imports nothing."""
+    return partial(launch, server=server)

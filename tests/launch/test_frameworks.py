@@ -1,8 +1,10 @@
 """Other projects' training loops run under the launcher unchanged."""
 
+import pytest
 from support.launching import write
 
 
+@pytest.mark.heavy
 def test_trainer_accelerate_and_fabric(launch, tmp_path):
     source = """
         import torch, torch.distributed as dist

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -25,6 +26,7 @@ WAITING = """
 """
 
 
+@pytest.mark.heavy
 def test_the_ranks_environment_is_torchruns(launch, tmp_path):
     write(
         tmp_path / "show.py",
@@ -122,17 +124,16 @@ def test_a_live_job_is_on_loopback_shows_in_status_and_dies_with_its_launcher(la
     assert not status()
 
 
-def test_the_report_is_last_and_the_exit_code_is_the_culprits(launch, tmp_path):
+def test_the_report_is_last_and_the_exit_code_is_the_culprits(launch_warm, tmp_path):
     source = """
         import atexit, os, sys, time
         atexit.register(lambda: print("hook", file=sys.stderr))
         sys.exit(7) if os.environ["RANK"] == "1" else time.sleep(600)
     """
     error_file = tmp_path / "elastic.json"
-    run = launch(
+    run = launch_warm(
         "-n",
         2,
-        *FRESH,
         write(tmp_path / "train.py", source),
         env={"TORCHELASTIC_ERROR_FILE": str(error_file)},
     )
@@ -140,11 +141,11 @@ def test_the_report_is_last_and_the_exit_code_is_the_culprits(launch, tmp_path):
     assert (run.report["kind"], run.report["culprits"]) == ("exit", [1])
     assert run.stderr == f"[rank1] hook\noarlock: {run.report['message']}\n"
     assert "code 7" in json.loads(error_file.read_text())["message"]["message"]
-    assert launch("--no-python", "true", name="run0").ends().report is None
+    assert launch_warm("--no-python", "true", name="run0").ends().report is None
 
 
-def test_a_program_that_fails_is_quoted(launch):
-    run = launch(
+def test_a_program_that_fails_is_quoted(launch_warm):
+    run = launch_warm(
         "-n", 2, "--no-python", "sh", "-c", '[ $RANK = 0 ] && exec sleep 600; echo "no data" >&2; exit 3'
     ).ends(3)
     assert run.report["culprits"] == [1]
@@ -154,12 +155,11 @@ def test_a_program_that_fails_is_quoted(launch):
 @pytest.mark.parametrize(
     "number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name
 )
-def test_a_signal_reaches_the_ranks_once(launch, tmp_path, number):
+def test_a_signal_reaches_the_ranks_once(launch_warm, tmp_path, number):
     script = write(tmp_path / "wait.py", WAITING)
-    run = launch(
+    run = launch_warm(
         "-n",
         2,
-        *FRESH,
         "--signals-to-handle",
         "SIGTERM,SIGINT,SIGUSR1",
         "--max-restarts",
@@ -172,9 +172,9 @@ def test_a_signal_reaches_the_ranks_once(launch, tmp_path, number):
     assert run.report is None
 
 
-def test_ranks_are_killed_after_the_grace_or_at_a_second_ctrl_c(launch, tmp_path):
+def test_ranks_are_killed_after_the_grace_or_at_a_second_ctrl_c(launch_warm, tmp_path):
     script = write(tmp_path / "wait.py", WAITING)
-    short, long = (launch(*FRESH, "--shutdown-timeout", grace, script) for grace in (0.3, 600))
+    short, long = (launch_warm("--shutdown-timeout", grace, script) for grace in (0.3, 600))
     short.sees("ready").process.terminate()
     short.ends(143)
     family = long.sees("ready").descendants()
@@ -184,14 +184,14 @@ def test_ranks_are_killed_after_the_grace_or_at_a_second_ctrl_c(launch, tmp_path
     assert not any(map(is_alive, family))
 
 
-def test_an_error_in_a_signal_handler_is_shown(launch, tmp_path):
+def test_an_error_in_a_signal_handler_is_shown(launch_warm, tmp_path):
     source = """
         import signal, time
         signal.signal(signal.SIGTERM, lambda *_: open("no/such/checkpoint", "w"))
         print("ready")
         time.sleep(600)
     """
-    run = launch(*FRESH, write(tmp_path / "wait.py", source)).sees("ready")
+    run = launch_warm(write(tmp_path / "wait.py", source)).sees("ready")
     run.process.terminate()
     assert "FileNotFoundError" in run.ends(143).stderr
 
@@ -214,13 +214,14 @@ def test_as_the_first_process_of_a_container(launch, tmp_path):
     assert "got SIGTERM" in run.ends(143).stdout
 
 
-def test_an_explicit_port_is_used_and_a_busy_one_is_refused(launch):
+def test_an_explicit_port_is_used_and_a_busy_one_is_refused(launch_warm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        (line,) = launch("--master-port", port, "--no-python", "true").ends(2).stderr.splitlines()
+        (line,) = launch_warm("--master-port", port, "--no-python", "true").ends(2).stderr.splitlines()
         assert f"port {port}" in line
     assert (
-        launch("--master-port", port, "--no-python", "printenv", "MASTER_PORT").ends().stdout == f"{port}\n"
+        launch_warm("--master-port", port, "--no-python", "printenv", "MASTER_PORT").ends().stdout
+        == f"{port}\n"
     )
 
 
@@ -254,3 +255,59 @@ def test_a_preload_that_fails_gets_one_line(launch, tmp_path):
         launch("--preload", "no_such_module", write(tmp_path / "empty.py", "")).ends(2).stderr.splitlines()
     )
     assert "no_such_module" in line
+
+
+def test_too_few_descriptors_are_refused_in_a_line_and_the_ranks_keep_their_limit(launch):
+    def limited(flag):
+        return ["sh", "-c", f'ulimit {flag} 40; exec "$@"', "sh"]
+
+    (line,) = launch("-n", 16, "--no-python", "true", before=limited("-n")).ends(2).stderr.splitlines()
+    assert "ulimit -n" in line
+    run = launch("-n", 48, "--no-python", "sh", "-c", "ulimit -n", before=limited("-Sn")).ends()
+    assert [line.split()[-1] for line in run.stdout.splitlines()] == ["40"] * 48
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_a_job_restarts_whatever_has_happened_to_its_fork_server(launch, number):
+    script = f"[ $TORCHELASTIC_RESTART_COUNT = 1 ] || {{ kill -{number:d} $PPID; sleep 0.2; exit 3; }}"
+    run = launch("--max-restarts", 1, "--no-python", "sh", "-c", script).ends()
+    assert ("the fork server died" if number == signal.SIGKILL else "exited with code 3") in run.stderr
+    assert "restart 1 of 1" in run.stderr
+
+
+def test_a_layout_that_the_script_never_reads_is_pointed_out(launch, launch_warm, tmp_path):
+    script = write(tmp_path / "plain.py", "")
+    (line,) = launch("-n", 2, "--fsdp", *FRESH, script).ends().stderr.splitlines()
+    assert line.startswith('oarlock: parallel.mode = "fsdp" has no effect')
+    assert launch("--set", "world_size=2", *FRESH, script).ends().stderr == ""
+    script = write(tmp_path / "ours.py", "import oarlock; oarlock.init()")
+    assert launch_warm("-n", 2, "--fsdp", script).ends().stderr == ""
+
+
+@pytest.mark.heavy
+def test_an_unread_layout_is_pointed_out_while_the_job_runs(launch, tmp_path):
+    source = "import time, torch.distributed as dist; dist.init_process_group(); time.sleep(600)"
+    launch("--tp", 2, write(tmp_path / "train.py", source)).sees("tensor.size = 2 has no effect")
+
+
+def test_time_spent_suspended_is_no_wait(launch_warm, tmp_path):
+    source = """
+        import os, time, torch.distributed as dist
+        dist.init_process_group()
+        dist.barrier()
+        print("ready")
+        while dist.get_rank() == 0 and not os.path.exists("finish"):
+            time.sleep(0.02)
+        dist.barrier()
+    """
+    run = launch_warm("-n", 2, "--timeout", 4, write(tmp_path / "train.py", source)).sees("ready", 2)
+    time.sleep(0.5)
+    family = [psutil.Process(run.process.pid), *run.descendants()]
+    for process in family:
+        process.suspend()
+    time.sleep(4)
+    for process in family:
+        process.resume()
+    time.sleep(0.6)
+    (tmp_path / "finish").touch()
+    run.ends()

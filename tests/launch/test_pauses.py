@@ -3,11 +3,12 @@
 import os
 import signal
 import socket
+import weakref
 from contextlib import closing
 
+from oarlock.launch.forkserver.child import ProcessSpec
+from oarlock.launch.forkserver.client import ForkedProcess
 from oarlock.launch.loop import Loop
-from oarlock.launch.process.child import Request
-from oarlock.launch.process.client import Process
 
 START = """
         from subprocess import Popen
@@ -26,7 +27,8 @@ def test_a_wait_counts_again_once_its_stopped_rank_is_continued(job):
     job(START + source, wait=2, total=15).failed("timeout", [1], "kept other ranks waiting")
 
 
-def test_the_victim_is_not_blamed_while_the_culprits_exit_status_is_late(job):
+def test_the_victim_is_not_blamed_while_the_culprits_exit_status_is_late(job, server, monkeypatch):
+    monkeypatch.setattr(server, "resume", lambda: None)
     source = """
         if rank == 1:
             os.kill(os.getppid(), signal.SIGSTOP)
@@ -39,14 +41,14 @@ def test_the_victim_is_not_blamed_while_the_culprits_exit_status_is_late(job):
 
 def test_a_process_that_was_called_off_before_its_fork_never_runs(server):
     ours, theirs = socket.socketpair()
-    request = Request(server.env, "/", program=["echo", "ran"])
+    spec = ProcessSpec(server.env, "/", program=["echo", "ran"])
     with closing(ours):
-        os.kill(server._process.pid, signal.SIGSTOP)
+        os.kill(server.pid, signal.SIGSTOP)
         try:
             with theirs:
-                Process(server, Loop(), request, [theirs.fileno()] * 3).close()
+                ForkedProcess(server, Loop(), spec, [theirs.fileno()] * 3).close()
         finally:
-            os.kill(server._process.pid, signal.SIGCONT)
+            os.kill(server.pid, signal.SIGCONT)
         ours.settimeout(60)
         assert ours.recv(16) == b""
 
@@ -54,7 +56,9 @@ def test_a_process_that_was_called_off_before_its_fork_never_runs(server):
 def test_cancelled_timers_do_not_pile_up():
     loop, rung = Loop(), []
     loop.after(0, lambda: rung.append(True))
+    alive = weakref.WeakSet()
     for _ in range(1000):
-        loop.after(1e9, print).cancel()
-    assert len(loop._timers) < 100
+        alive.add(timer := loop.after(1e9, print))
+        timer.cancel()
+    assert len(alive) < 100
     assert loop.run_until(lambda: rung, 60)

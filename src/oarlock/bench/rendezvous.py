@@ -14,33 +14,32 @@ from dataclasses import asdict, astuple, dataclass, replace
 
 from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError, OarlockError
-from oarlock.launch.cluster.link import Event, Mail
-from oarlock.launch.cluster.membership import Membership
-from oarlock.launch.cluster.protocol import Over, Ready, Start, ToNode
-from oarlock.launch.cluster.settings import Rendezvous
+from oarlock.launch.forkserver.client import ForkServer
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
-from oarlock.launch.messages import Look, Update
-from oarlock.launch.process.client import ForkServer
-from oarlock.launch.store import LOOPBACK
+from oarlock.launch.protocol import LOOPBACK, Command, Ready, Rendezvous, Start, Stop, Update
+from oarlock.launch.rendezvous import RendezvousClient
 from oarlock.monitor.activity import Wait
-from oarlock.monitor.state import Ending, Frame, RankState, Sighting
+from oarlock.monitor.detector import StackRequest
+from oarlock.monitor.state import Ending, Frame, RankState
 
 RANKS_A_NODE = 8
 _TIME_LIMIT = 300
 _STACK = [Frame("/home/user/train.py", 100, "main", "loss.backward()", "user")] * 10
 
 
-class SimulatedLauncher(Membership):
+class SimulatedLauncher(RendezvousClient):
     """Its ranks wait in a collective, but for one that has been told to fail."""
 
-    def __init__(self, loop: Loop, rendezvous: Rendezvous, config: ParallelConfig, job: Job) -> None:
-        super().__init__(loop, rendezvous, config, job, self._hear, lambda: (None, rendezvous.port))
-        self.heard: list[ToNode] = []
+    def __init__(
+        self, loop: Loop, server: ForkServer, rendezvous: Rendezvous, config: ParallelConfig, job: Job
+    ) -> None:
+        super().__init__(loop, server, rendezvous, config, job, self._hear, lambda: (None, rendezvous.port))
+        self.heard: list[Command] = []
         self.messages = self.bytes = 0
         self._states: list[RankState] = []
 
-    def latest(self, kind: type) -> list[ToNode]:
+    def latest(self, kind: type) -> list[Command]:
         return [message for message in self.heard if isinstance(message, kind)]
 
     def fail(self) -> None:
@@ -48,23 +47,22 @@ class SimulatedLauncher(Membership):
         self._states[0] = RankState(self._states[0].rank, self._states[0].host, ending=ending)
         self.send(Update(self._states[:1]))
 
-    def _on_event(self, event: Event) -> None:
-        if isinstance(event, Mail):
-            self.messages += 1
-            self.bytes += len(event.text)
-        super()._on_event(event)
+    def _on_mail(self, text: str) -> None:
+        self.messages += 1
+        self.bytes += len(text)
+        super()._on_mail(text)
 
-    def _hear(self, message: ToNode) -> None:
+    def _hear(self, message: Command) -> None:
         self.heard.append(message)
         if isinstance(message, Start):
-            placement = message.placement
-            world = tuple(range(placement.world_size))
+            assignment = message.assignment
+            world = tuple(range(assignment.world_size))
             wait = Wait("0", world, "barrier()", world, False, 0.1, 1, 0, exact=False, sequence=1)
-            ranks = world[placement.first_rank :][: self._job.nproc]
+            ranks = world[assignment.first_rank :][: self._job.nproc]
             self._states = [
-                RankState(rank, socket.gethostname(), sighting=Sighting(_STACK, [wait])) for rank in ranks
+                RankState(rank, socket.gethostname(), waits=[wait], stack=_STACK) for rank in ranks
             ]
-        elif isinstance(message, Look):
+        elif isinstance(message, StackRequest):
             self.send(Update(self._states, message.number))
 
 
@@ -77,10 +75,9 @@ class Simulation:
     def add(
         self, rendezvous: Rendezvous, job: Job, config: ParallelConfig | None = None
     ) -> SimulatedLauncher:
-        launcher = SimulatedLauncher(self.loop, rendezvous, config or ParallelConfig(), job)
+        launcher = SimulatedLauncher(self.loop, self._server, rendezvous, config or ParallelConfig(), job)
         self._stack.enter_context(closing(launcher))
-        self._stack.callback(launcher.disconnect)
-        launcher.connect(self._server)
+        launcher.connect()
         self.launchers.append(launcher)
         return launcher
 
@@ -137,7 +134,7 @@ def _fail_and_restart(cluster: Simulation) -> tuple[float, float, int, float]:
         launcher.heard.clear()
         launcher.messages = launcher.bytes = 0
     launchers[-1].fail()
-    notice = cluster.until(lambda launcher: launcher.latest(Over))
+    notice = cluster.until(lambda launcher: launcher.latest(Stop))
     for launcher in launchers:
         launcher.send(Ready())
     again = cluster.until(lambda launcher: launcher.latest(Start))
@@ -154,7 +151,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if min(args.nodes) < 2 or args.repeats < 1:
         raise ConfigError("give --nodes 2 or more, and --repeats 1 or more")
-    with closing(ForkServer(("torch", "oarlock.launch.cluster.link"))) as server:
+    with closing(ForkServer(("torch", "oarlock.launch.mailbox"))) as server:
         measure(server, 2, 1)  # Waits out the server's imports.
         rows = [measure(server, nodes, args.repeats) for nodes in args.nodes]
     if args.json:

@@ -1,6 +1,7 @@
 """Finds the command and runs it. A command is a module here with `main(argv) -> int`."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from importlib import import_module
 from oarlock import __version__
 from oarlock.cli.usage import Parser
 from oarlock.errors import ConfigError, OarlockError
+from oarlock.monitor.stacks import printable
 
 COMMANDS = {
     "run": "start a script on several ranks; takes torchrun's flags",
@@ -31,13 +33,22 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     command = parser.parse_args(argv[:1]).command
     try:
-        return int(import_module(f"oarlock.cli.{command}").main(argv[1:]))
+        code = int(import_module(f"oarlock.cli.{command}").main(argv[1:]))
+        if sys.stdout:
+            sys.stdout.flush()
+        return code
     except OarlockError as error:
-        print(f"oarlock {command}: {error}", file=sys.stderr)
+        print(printable(f"oarlock {command}: {error}"), file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EMFILE):
+            raise
+        # Python would fail again when it flushes at exit.
+        os.close(1)
+        os.open(os.devnull, os.O_WRONLY)
+        if error.errno == errno.EPIPE:  # The reader, such as `head`, has had enough.
+            return 128 + signal.SIGPIPE
+        print(printable(f"oarlock {command}: {error}"), file=sys.stderr)
+        return 1

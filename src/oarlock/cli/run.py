@@ -10,18 +10,20 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from oarlock.cli import config_flags, run_flags
-from oarlock.cli.run_nodes import OneHost, find_nodes
+from oarlock.cli.run_nodes import find_nodes
 from oarlock.config import ParallelConfig
+from oarlock.config.tables import show
 from oarlock.errors import ConfigError
-from oarlock.launch.job import Job, Limits, visible_device, with_thread_default
-from oarlock.launch.launcher import Launcher
+from oarlock.launch.job import Job, visible_device, with_thread_default
+from oarlock.launch.launcher import launch
 from oarlock.launch.output.logs import LogOptions
-from oarlock.launch.output.sink import Stream
+from oarlock.launch.output.sink import StdStream
 from oarlock.launch.rank.script import Script
-from oarlock.launch.store import listen_or_refuse
+from oarlock.monitor.detector import Timeouts
 from oarlock.system.cpu import usable_cores
 
 _COUNT_DEVICES = {
@@ -38,17 +40,22 @@ def main(argv: list[str]) -> int:
     target = _target(args, notes)
     config, config_variables = config_flags.load(args)
     nodes = find_nodes(args, config, notes)
-    nproc = _nproc(args.nproc_per_node, config, 1 if isinstance(nodes, OneHost) else nodes.min_nodes)
-    if isinstance(nodes, OneHost):
+    nproc = _nproc(args.nproc_per_node, config, nodes.min_nodes)
+    if nodes.max_nodes == 1:
         config.resolved(nproc, f"-n {nproc}")
+    script = target(0)
     job = Job(
         target,
         nproc,
         _environment(args, nproc) | config_variables,
+        path_first=[script.folder]
+        if isinstance(script, Script) and not os.environ.get("PYTHONSAFEPATH")
+        else [],
         fresh=args.start_method == "spawn",
         title=[args.script, *args.script_args],
-        limits=_limits(args),
-        run_id=args.rdzv_id or (str(uuid.uuid4()) if isinstance(nodes, OneHost) else "none"),
+        timeouts=Timeouts(args.stall_after, args.timeout),
+        layout=_layout(config),
+        run_id=args.rdzv_id or (str(uuid.uuid4()) if nodes.max_nodes == 1 else "none"),
         role=args.role,
         max_restarts=args.max_restarts,
         virtual_local_rank=args.virtual_local_rank,
@@ -63,16 +70,16 @@ def main(argv: list[str]) -> int:
         visible_device(job.env, nproc - 1)
     if args.local_ranks_filter and min(args.local_ranks_filter) >= nproc:
         notes.append(f"--local-ranks-filter names no rank of the {nproc} on this node, so none is shown")
-    filters: dict[Stream, list[str]] = {
+    filters: dict[StdStream, list[str]] = {
         "stdout": args.duplicate_stdout_filters,
         "stderr": args.duplicate_stderr_filters,
     }
     logs = LogOptions(args.log_dir, args.redirects, args.tee, args.local_ranks_filter, filters)
-    launcher = Launcher(job, logs, args.preload, args.signals_to_handle, _report_file(args.report), notes)
-    if isinstance(nodes, OneHost):
-        with listen_or_refuse(nodes.address, nodes.port, "--master-port") as listener:
-            return launcher.run_on_one_host(listener, nodes.address)
-    return launcher.run_as_node(nodes, config)
+    if (grace := _shutdown_timeout(args.shutdown_timeout)) is not None:
+        job = replace(job, grace=grace, grace_after_failure=grace)
+    return launch(
+        job, config, nodes, logs, args.preload, args.signals_to_handle, _report_file(args.report), notes
+    )
 
 
 def _fill_standard_streams() -> None:
@@ -175,15 +182,19 @@ def _environment(args: argparse.Namespace, nproc: int) -> dict[str, str]:
     return env
 
 
-def _limits(args: argparse.Namespace) -> Limits:
-    grace, name = args.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-    if grace is None and os.environ.get(name):
-        try:
-            grace = run_flags.grace(os.environ[name])
-        except argparse.ArgumentTypeError as error:
-            raise ConfigError(f"{name}: {error}") from None
-    graces = {} if grace is None else {"grace_after_signal": grace, "grace_after_failure": grace}
-    return Limits(args.stall_after, args.timeout, **graces)
+def _shutdown_timeout(given: float | None) -> float | None:
+    name = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    try:
+        return run_flags.grace(os.environ[name]) if given is None and os.environ.get(name) else given
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+def _layout(config: ParallelConfig) -> str:
+    """The settings that only a script can apply. The others say how many ranks to start, and where."""
+    ours = ("world_size", "data.size", "data.collective_", "data.backend")
+    settings = config.settings().items()
+    return ", ".join(f"parallel.{key} = {show(value)}" for key, value in settings if not key.startswith(ours))
 
 
 def _report_file(name: str | None) -> Path | None:

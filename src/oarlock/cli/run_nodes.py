@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from oarlock.cli.run_flags import grace, seconds
@@ -12,9 +12,9 @@ from oarlock.config.address import join_endpoint, parse_endpoint, parse_host
 from oarlock.config.environment import read_number
 from oarlock.config.schema import Collective
 from oarlock.errors import ConfigError
-from oarlock.launch.cluster.settings import Rendezvous
-from oarlock.launch.store import LOOPBACK
+from oarlock.launch.protocol import LOOPBACK, Rendezvous
 from oarlock.system.network import is_loopback
+from oarlock.system.slurm import node_address
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
 _CONF_READERS = {
@@ -26,13 +26,7 @@ _CONF_READERS = {
 }
 
 
-@dataclass(frozen=True)
-class OneHost:
-    address: str = LOOPBACK
-    port: int = 0
-
-
-def find_nodes(args: argparse.Namespace, config: ParallelConfig, notes: list[str]) -> Rendezvous | OneHost:
+def find_nodes(args: argparse.Namespace, config: ParallelConfig, notes: list[str]) -> Rendezvous:
     """Adds to `notes` what has to be said of flags that do not apply."""
     conf = _read_conf(args.rdzv_conf, notes)
     if args.standalone:
@@ -41,7 +35,7 @@ def find_nodes(args: argparse.Namespace, config: ParallelConfig, notes: list[str
         _note_unused(
             args, ["master_addr", "master_port", "rdzv_endpoint", "node_rank"], "with --standalone", notes
         )
-        return OneHost()
+        return Rendezvous()
     if config.collective:
         _take_config(args, config.collective)
     elif slurm.is_task(os.environ) and "TORCHELASTIC_RUN_ID" not in os.environ:
@@ -64,9 +58,8 @@ def find_nodes(args: argparse.Namespace, config: ParallelConfig, notes: list[str
     if most == 1:
         if not is_loopback(host):
             notes.append(f"a job of one node listens on loopback only, and not on {host}")
-        return OneHost(
-            host if is_loopback(host) else LOOPBACK, store_port or (backend == "static" and port) or 0
-        )
+        store_port = store_port or (backend == "static" and port) or None
+        return Rendezvous(host if is_loopback(host) else LOOPBACK, store_port=store_port)
     if port == 0:
         raise ConfigError(f"--nnodes {most} needs a port that every node knows, not 0")
     rendezvous = Rendezvous(
@@ -119,7 +112,7 @@ def _take_config(args: argparse.Namespace, collective: Collective) -> None:
 def _take_slurm(args: argparse.Namespace) -> None:
     """Each task of the step is a launcher. Whatever the flags say stands."""
     tasks = read_number(os.environ, "SLURM_STEP_NUM_TASKS") or read_number(os.environ, "SLURM_NTASKS")
-    task, place = read_number(os.environ, "SLURM_PROCID"), slurm.meeting_place(os.environ)
+    task, place = read_number(os.environ, "SLURM_PROCID"), slurm.rendezvous_endpoint(os.environ)
     if not (tasks and task and place) or tasks.value == 1:
         return
     args.nnodes = args.nnodes or (tasks.value, tasks.value)
@@ -135,7 +128,7 @@ def _take_slurm(args: argparse.Namespace) -> None:
             )
         args.node_rank = task.value
     if not args.rdzv_endpoint:
-        host = (is_static and args.master_addr) or slurm.node_address(place[0])
+        host = (is_static and args.master_addr) or node_address(place[0])
         args.rdzv_endpoint = join_endpoint(host.strip("[]"), (is_static and args.master_port) or place[1])
     args.rdzv_id = args.rdzv_id or os.environ.get("SLURM_JOB_ID")
 

@@ -1,6 +1,5 @@
 """What to run, and where this node's ranks stand among all of them."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,21 +7,11 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from oarlock.errors import ConfigError
+from oarlock.monitor.detector import Timeouts
+from oarlock.system.process import open_files_limit
 
-FAILURE_GRACE = 5.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    """In seconds."""
-
-    stall_after: float = 60.0
-    wait: float = math.inf
-    """For one wait of one rank."""
-    total: float = math.inf
-    """For the whole of an attempt."""
-    grace_after_signal: float = 30.0
-    grace_after_failure: float = FAILURE_GRACE
+FILES_PER_RANK = 5
+"""The descriptors that the launcher holds for each rank."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +27,14 @@ class Job:
     """Each rank is a new interpreter."""
     title: Sequence[str] = ()
     """Names the job in `ps` and `oarlock status`."""
-    limits: Limits = Limits()
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    grace: float = 30.0
+    """Seconds for the ranks to end after a signal, and to finish a background save after a failure."""
+    grace_after_failure: float = 5.0
+    open_files: int = field(default_factory=open_files_limit)
+    """The ranks' limit. The launcher raises its own."""
+    layout: str = ""
+    """The settings that have no effect unless the script calls `oarlock.init()`."""
     run_id: str = "none"
     role: str = "default"
     max_restarts: int = 0
@@ -49,7 +45,7 @@ class Job:
     """Descriptors for each local rank, which its callable gets as arguments."""
 
 
-class Placement(Struct, frozen=True):
+class Assignment(Struct, frozen=True):
     world_size: int
     master_addr: str
     master_port: int
@@ -57,6 +53,15 @@ class Placement(Struct, frozen=True):
     node_rank: int = 0
     node_count: int = 1
     restarts: int = 0
+
+
+def check_open_files(needed: int, asked: str) -> None:
+    # The rest is for the standard streams, the fork server, the stores and a rank that is being started.
+    if 0 <= (limit := open_files_limit()) < needed + 20:
+        raise ConfigError(
+            f"{asked} needs more than the {limit} files that this process may open; "
+            "start fewer ranks, or raise `ulimit -n`"
+        )
 
 
 def with_thread_default(env: dict[str, str], nproc: int) -> dict[str, str]:
@@ -69,22 +74,22 @@ def with_thread_default(env: dict[str, str], nproc: int) -> dict[str, str]:
     return env
 
 
-def rank_environment(job: Job, placement: Placement, local_rank: int) -> dict[str, str]:
+def rank_environment(job: Job, assignment: Assignment, local_rank: int) -> dict[str, str]:
     """The job's environment, and torchrun's variables."""
-    rank = placement.first_rank + local_rank
+    rank = assignment.first_rank + local_rank
     variables = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
         "ROLE_RANK": rank,
-        "GROUP_RANK": placement.node_rank,
-        "WORLD_SIZE": placement.world_size,
+        "GROUP_RANK": assignment.node_rank,
+        "WORLD_SIZE": assignment.world_size,
         "LOCAL_WORLD_SIZE": job.nproc,
-        "ROLE_WORLD_SIZE": placement.world_size,
-        "GROUP_WORLD_SIZE": placement.node_count,
+        "ROLE_WORLD_SIZE": assignment.world_size,
+        "GROUP_WORLD_SIZE": assignment.node_count,
         "ROLE_NAME": job.role,
-        "MASTER_ADDR": placement.master_addr,
-        "MASTER_PORT": placement.master_port,
-        "TORCHELASTIC_RESTART_COUNT": placement.restarts,
+        "MASTER_ADDR": assignment.master_addr,
+        "MASTER_PORT": assignment.master_port,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         "TORCHELASTIC_RUN_ID": job.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,

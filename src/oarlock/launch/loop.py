@@ -1,16 +1,19 @@
 """A small event loop. asyncio's cannot run inside a notebook's own loop, and takes 40 ms to import."""
 
-import contextlib
 import heapq
 import itertools
 import math
+import os
 import selectors
+import signal
 import socket
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
+
+from oarlock.system.process import AwakeClock
 
 Incoming = TypeVar("Incoming")
 
@@ -24,7 +27,10 @@ class Timer:
 
 
 class Loop:
-    def __init__(self) -> None:
+    """Its clock stands still while the process is suspended, so no time limit counts that time."""
+
+    def __init__(self, clock: AwakeClock | None = None) -> None:
+        self.clock = clock or AwakeClock()
         self._selector = selectors.PollSelector()
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
@@ -44,33 +50,80 @@ class Loop:
             self._timers = sorted(entry for entry in self._timers if entry[2].callback)
             self._prune_at = 2 * len(self._timers) + 64
         timer = Timer(callback)
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
+        heapq.heappush(self._timers, (self.clock() + seconds, next(self._order), timer))
         return timer
 
     def run_until(self, done: Callable[[], object], timeout: float = math.inf) -> bool:
         """Returns whether `done()` came true in time."""
-        deadline = time.monotonic() + timeout
+        deadline = self.clock() + timeout
         while not done():
-            now = time.monotonic()
-            if now >= deadline:
+            if (left := deadline - self.clock()) <= 0:
                 return False
-            wake = min(deadline, now + 3600, self._timers[0][0] if self._timers else math.inf)
-            # Input first: a timer that judges silence must not run before what has already arrived is read.
-            for key, _ in self._selector.select(max(0.0, wake - now)):
-                if self._selector.get_map().get(key.fd) is key:
-                    key.data()
-            now = time.monotonic()
-            while self._timers and self._timers[0][0] <= now:
-                if callback := heapq.heappop(self._timers)[2].callback:
-                    callback()
+            self.run_once(min(left, AwakeClock.LONGEST_STEP / 2))
         return True
+
+    def run_once(self, timeout: float) -> None:
+        if self._timers:
+            timeout = max(0.0, min(timeout, self._timers[0][0] - self.clock()))
+        # Input first: a timer that judges silence must not run before what has already arrived is read.
+        for key, _ in self._selector.select(timeout):
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+        now = self.clock()
+        while self._timers and self._timers[0][0] <= now:
+            if callback := heapq.heappop(self._timers)[2].callback:
+                callback()
+
+
+class StopSignals:
+    """The signals that have asked the launcher to stop. Their handlers only wake the loop."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+        self.is_urgent = False
+        """Ctrl-C was pressed when the job was already stopping."""
+
+    @contextmanager
+    def handling(
+        self, loop: Loop, numbers: Iterable[int], on_first: Callable[[int], object]
+    ) -> Iterator[None]:
+        # Under nohup, SIGHUP arrives ignored and stays so.
+        wanted = {n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN}
+        if os.getpid() == 1:
+            wanted.add(signal.SIGCHLD)
+        woken, waker = socket.socketpair()
+        with woken, waker:
+            waker.setblocking(False)
+            signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+            previous = {number: signal.signal(number, lambda *_: None) for number in wanted}
+            loop.watch(woken.fileno(), lambda: self._take(woken.recv(4096), on_first))
+            try:
+                yield
+            finally:
+                loop.forget(woken.fileno())
+                signal.set_wakeup_fd(-1)
+                for number, handler in previous.items():
+                    signal.signal(number, handler)
+
+    def _take(self, numbers: bytes, on_first: Callable[[int], object]) -> None:
+        for number in numbers:
+            if number == signal.SIGCHLD:
+                # The first process of a container inherits every orphan in it.
+                with suppress(ChildProcessError):
+                    while os.waitpid(-1, os.WNOHANG)[0]:
+                        pass
+            elif self.first is None:
+                self.first = number
+                on_first(number)
+            elif number == signal.SIGINT:
+                self.is_urgent = True
 
 
 def encode(message: object) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-class Channel(Generic[Incoming]):
+class Connection(Generic[Incoming]):
     """Messages to and from another process of this host, as lines of JSON. Never blocks."""
 
     def __init__(
@@ -120,7 +173,7 @@ class Channel(Generic[Incoming]):
 
     def close_with_unread(self) -> list[Incoming]:
         """What the other end has sent is returned, and what it sends from now on fails."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
             while data := self._connection.recv(1 << 16):
                 self._received += data
@@ -141,5 +194,5 @@ class Channel(Generic[Incoming]):
 
 def hang_up(connection: socket.socket) -> None:
     """Closes so that the other end notices, even if a fork of this process holds a copy."""
-    with connection, contextlib.suppress(OSError):
+    with connection, suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

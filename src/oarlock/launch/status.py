@@ -1,27 +1,27 @@
-"""How `oarlock status` finds running jobs: each supervisor listens on a socket in the user's own folder."""
+"""How `oarlock status` finds running jobs: each agent listens on a socket in the user's own folder."""
 
 import os
 import socket
 import stat
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from oarlock.launch.job import Job, Placement
-from oarlock.launch.loop import Loop, encode
-from oarlock.monitor.stacks import encodable
-from oarlock.monitor.state import States
+from oarlock.launch.job import Assignment, Job
+from oarlock.launch.loop import Connection, Loop
+from oarlock.launch.worker_group import WorkerGroup
+from oarlock.monitor.stacks import printable
+from oarlock.monitor.state import RankState
 
 
 class JobStatus(msgspec.Struct):
     pid: int
     title: str
     seconds: float
-    placement: Placement
-    states: States
+    assignment: Assignment
+    states: list[RankState]
 
 
 def _folder() -> Path:
@@ -37,12 +37,9 @@ def _folder() -> Path:
 class StatusServer:
     """Answers each connection with one `JobStatus`. A job that cannot listen runs all the same."""
 
-    def __init__(
-        self, loop: Loop, job: Job, placement: Placement, look: Callable[[Callable[[States], object]], object]
-    ) -> None:
-        self._loop, self._placement, self._look = loop, placement, look
-        self._title = encodable(" ".join(job.title))
-        self._began = time.monotonic()
+    def __init__(self, loop: Loop, job: Job) -> None:
+        self._loop, self._title = loop, printable(" ".join(job.title))
+        self.group: WorkerGroup | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         self._path: Path | None = None
         with suppress(OSError):
@@ -57,21 +54,14 @@ class StatusServer:
         if self._path:
             self._loop.forget(self._listener.fileno())
             self._path.unlink(missing_ok=True)
-            self._path = None
         self._listener.close()
 
     def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-
-        def reply(states: States) -> None:
-            status = JobStatus(
-                os.getpid(), self._title, time.monotonic() - self._began, self._placement, states
-            )
-            with connection, suppress(OSError):
-                connection.settimeout(1)
-                connection.sendall(encode(status))
-
-        self._look(reply)
+        asker: Connection[None] = Connection(self._loop, self._listener.accept()[0], None, lambda _: None)
+        if (group := self.group) is None:
+            return asker.close()
+        facts = os.getpid(), self._title, self._loop.clock() - group.started_at, group.assignment
+        group.request_stacks(True, lambda states: asker.send(JobStatus(*facts, states)))
 
 
 def running_jobs() -> Iterator[JobStatus | int]:

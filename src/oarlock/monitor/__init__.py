@@ -1,1 +1,1 @@
-"""What each rank is doing, whom to blame, and the report. Needs no torch."""
+"""What each rank is doing, when a job has failed, and the report. Needs no torch."""

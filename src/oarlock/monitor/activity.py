@@ -1,15 +1,25 @@
-"""What this process's transport is waiting for, and how it failed.
+"""What this process is waiting for, and how its last collective failed.
 
-The transport writes here and the rank's watcher reads, so neither imports the other. Ranks are global.
+Other packages write here and the heartbeat thread reads, so neither imports the other. Ranks are global.
 """
 
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+JOINING = "init_process_group()"
+"""The `call` of a rank that waits for the others to join the job."""
+GROUPING = "new_group()"
+GLOO, NCCL = "gloo:", "nccl:"
+"""These start the `group` of a wait in a stock group."""
+THREAD_PREFIX = "oarlock-"
+"""Starts the name of every Python thread of ours that only serves calls which other threads made."""
+
+FailureKind = Literal["mismatch", "peer_left", "timeout"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Wait:
     thread: int | None
     """The `threading.get_ident()` of a thread blocked on it; None if it is pending in the background."""
     progress: int
-    """Changes whenever this rank moves data in this group. Equal in two looks: nothing moved between."""
+    """Changes whenever this rank moves data in this group. If two samples agree, nothing moved."""
     exact: bool = True
     """False across hosts, where `missing` only says who may be absent. That proves no deadlock."""
     sequence: int | None = None
@@ -38,12 +48,17 @@ class Wait:
     timed: bool = False
     """The caller gave it a time limit and may catch the error, so it proves no deadlock."""
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal in two samples only if it is the same wait and it has not moved."""
+        return self.group, self.call, self.sequence, self.progress, self.thread
+
 
 @dataclass(frozen=True)
 class Failure:
     """Why a collective raised. PyTorch may wrap the exception, and a script may swallow it."""
 
-    kind: Literal["mismatch", "peer_left", "timeout"]
+    kind: FailureKind
     group: str
     culprits: tuple[int, ...]
     """The odd ones out, the ranks that left, or the ranks that never came."""
@@ -52,13 +67,11 @@ class Failure:
     """What each rank called: all who took part for a mismatch, else this rank alone."""
 
 
-THREAD_PREFIX = "oarlock-"
-"""Starts the name of every Python thread of ours that only serves calls which other threads made."""
-
 _sources: list[Callable[[], Iterable[Wait]]] = []
 _failures: list[Failure] = []
 _declared: dict[int, tuple[int, str, Sequence[int], str, Sequence[int]]] = {}
 _serial = itertools.count()
+_saves: list[None] = []
 
 
 def add_source(source: Callable[[], Iterable[Wait]]) -> None:
@@ -100,6 +113,20 @@ def with_declared(observed: list[Wait]) -> list[Wait]:
                 )
             )
     return waits
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    """Marks a save in the background. After a failure, the launcher lets it finish before ending ranks."""
+    _saves.append(None)
+    try:
+        yield
+    finally:
+        _saves.pop()
+
+
+def is_saving() -> bool:
+    return bool(_saves)
 
 
 def record(failure: Failure) -> None:

@@ -6,15 +6,16 @@ import traceback
 
 from oarlock.errors import CollectiveError
 from oarlock.monitor import activity
-from oarlock.monitor.stacks import encodable, is_launcher, printed_stack, raised_stack
-from oarlock.monitor.state import Ending, Fallout
+from oarlock.monitor.activity import FailureKind
+from oarlock.monitor.stacks import is_launcher, printable, printed_stack, raised_stack
+from oarlock.monitor.state import Ending
 
 MAX_TEXT = 20_000
 _FROM_WORKER = "\nOriginal Traceback (most recent call last):"
 
 # Gloo, NCCL and the store say what went wrong in words only.
 _ENGINE = re.compile(r"gloo|nccl|c10d|DistNetworkError|DistStoreError|DistBackendError", re.IGNORECASE)
-_SYMPTOMS: dict[Fallout, re.Pattern[str]] = {
+_SYMPTOMS: dict[FailureKind, re.Pattern[str]] = {
     "mismatch": re.compile(r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives"),
     "timeout": re.compile(
         r"Timed out waiting|collective operation timeout|wait timeout after|failed to pass monitoredBarrier"
@@ -26,7 +27,7 @@ _SYMPTOMS: dict[Fallout, re.Pattern[str]] = {
 }
 
 
-def fallout_in(text: str) -> Fallout | None:
+def collective_error_in(text: str) -> FailureKind | None:
     """The failure of a collective that a message of PyTorch's describes, if any."""
     if not _ENGINE.search(text):
         return None
@@ -49,7 +50,7 @@ def describe_ending(error: BaseException | None) -> Ending:
     elif error.code is not None:
         ending.code, ending.message = 1, _clipped(_text(error.code))
     if ending.code:
-        _find_fallout(ending, error)
+        _find_collective_error(ending, error)
     return ending
 
 
@@ -59,10 +60,10 @@ def _follow_into_worker(ending: Ending, text: str) -> None:
     ending.stack += printed_stack(original)
     last_frame_on = original.rpartition('\n  File "')[2].splitlines()[1:]
     if said := next((line for line in last_frame_on if line and not line.startswith(" ")), ""):
-        ending.summary = encodable(f"{said[:300]} (in {where.partition(' in ')[2].strip().rstrip('.')})")
+        ending.summary = printable(f"{said[:300]} (in {where.partition(' in ')[2].strip().rstrip('.')})")
 
 
-def _find_fallout(ending: Ending, error: BaseException) -> None:
+def _find_collective_error(ending: Ending, error: BaseException) -> None:
     failure = activity.last_failure()
     chain = _chain(error)
     for link in reversed(chain):
@@ -70,16 +71,17 @@ def _find_fallout(ending: Ending, error: BaseException) -> None:
             continue
         text = f"{type(link).__name__}: {_text(link)}"
         if failure and (isinstance(link, CollectiveError) or failure.message in text):
-            ending.fallout, ending.failure = failure.kind, failure
+            ending.collective_error, ending.failure = failure.kind, failure
         else:
-            ending.fallout = fallout_in(text)
-        if ending.fallout:
+            ending.collective_error = collective_error_in(text)
+        if ending.collective_error:
             ending.stack = raised_stack(link.__traceback__) or ending.stack
             first = chain[-1]
-            if ending.fallout == "mismatch" and link is not first and isinstance(first, Exception):
-                # A `finally: barrier()` met the others' next collective. The first error is the news.
+            if ending.collective_error == "mismatch" and link is not first and isinstance(first, Exception):
+                # A `finally: barrier()` met the others' next collective. The first error is the cause.
                 ending.summary, ending.traceback = _formatted(first)
-                ending.stack, ending.fallout, ending.failure = raised_stack(first.__traceback__), None, None
+                ending.stack = raised_stack(first.__traceback__)
+                ending.collective_error = ending.failure = None
             return
 
 
@@ -97,7 +99,7 @@ def _formatted(error: BaseException) -> tuple[str, str]:
     described.stack = traceback.StackSummary.from_list(frames)
     said = _text(error).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {said[:300]}" if said else type(error).__name__
-    return encodable(summary), _clipped("".join(described.format()).rstrip())
+    return printable(summary), _clipped("".join(described.format()).rstrip())
 
 
 def _text(value: object) -> str:
@@ -112,4 +114,4 @@ def _clipped(text: str) -> str:
         text = (
             f"{text[: MAX_TEXT // 2]}\n[{len(text) - MAX_TEXT} characters left out]\n{text[-MAX_TEXT // 2 :]}"
         )
-    return encodable(text)
+    return printable(text)

@@ -16,12 +16,13 @@ _OARLOCK = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHER = _OARLOCK + "launch" + os.sep
 _STANDARD_LIBRARY = os.path.dirname(traceback.__file__) + os.sep
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](torch[/\\])?")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-def encodable(text: str) -> str:
-    """The text with lone surrogates, which JSON cannot carry, spelled out."""
-    return text.encode(errors="backslashreplace").decode()
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey, and surrogates, which JSON cannot carry."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def is_launcher(file: str) -> bool:
@@ -72,7 +73,7 @@ def _described(places: Iterable[tuple[str, int, str]]) -> list[Frame]:
     if len(kept) > MAX_FRAMES:
         kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
     return [
-        Frame(encodable(file), line, name, encodable(linecache.getline(file, line).strip()), _origin(file))
+        Frame(printable(file), line, name, printable(linecache.getline(file, line).strip()), origin(file))
         for file, line, name in kept
     ]
 
@@ -84,7 +85,7 @@ def _unescaped(file: str) -> str:
 
 
 @cache
-def _origin(file: str) -> Literal["user", "library", "runtime"]:
+def origin(file: str) -> Literal["user", "library", "runtime"]:
     if file.startswith((_OARLOCK, "<frozen ")):
         return "runtime"
     if installed := _INSTALLED.search(file):

@@ -1,13 +1,14 @@
 """What is known about one rank. Plain data, since it travels between hosts as JSON."""
 
+from collections.abc import Hashable
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from oarlock.monitor.activity import Failure, Wait
+from oarlock.monitor.activity import Failure, FailureKind, Wait
 
-Fallout = Literal["peer_left", "timeout", "mismatch"]
-"""How a collective failed under a rank, which need not be that rank's fault."""
+LONG_WAIT = 0.35
+"""Healthy jobs are full of shorter waits, which the coordinator does not hear of unless it asks."""
 
 
 class Frame(Struct, frozen=True):
@@ -19,7 +20,7 @@ class Frame(Struct, frozen=True):
     """The runtime is Python's standard library, PyTorch and Oarlock."""
 
 
-class Call(Struct, frozen=True):
+class RecordedCall(Struct, frozen=True):
     """A collective as PyTorch's flight recorder saw it."""
 
     group: str
@@ -42,47 +43,52 @@ class Ending(Struct, omit_defaults=True):
     traceback: str = ""
     message: str = ""
     """The text given to `sys.exit`."""
-    fallout: Fallout | None = None
+    collective_error: FailureKind | None = None
+    """Set if a collective failed under the rank, which need not be its own fault."""
     failure: Failure | None = None
     may_have_joined: bool = True
     """False if the script certainly never called `init_process_group`."""
-
-
-class Sighting(Struct, omit_defaults=True):
-    """One look at a live rank."""
-
-    stack: list[Frame] = []
-    waits: list[Wait] = []
-    """Those with a `thread` hold the rank up; the others are pending in the background."""
-    blocked: bool = False
-    """No thread of the rank can do anything until one of `waits` moves."""
-    calls: list[Call] = []
-    unwinding: Ending | None = None
-    """The exception for which the main thread is in an `except` or `finally` block."""
 
 
 class RankState(Struct, omit_defaults=True):
     rank: int
     host: str
     pid: int = 0
-    sighting: Sighting = field(default_factory=Sighting)
     condition: Literal["running", "stopped", "silent"] = "running"
     """A silent rank does not answer: it holds the GIL, or it is not a Python script."""
+    waits: list[Wait] = []
+    """Those with a `thread` block the rank; the others are pending in the background."""
+    blocked_for: float | None = None
+    """For how long, at least, no thread of the rank could do anything until one of these `waits` moved."""
+    calls: list[RecordedCall] = []
+    stack: list[Frame] = []
+    """From the last request for stacks, as is `unwinding`."""
+    unwinding: Ending | None = None
+    """The exception for which the main thread is in an `except` or `finally` block."""
     ending: Ending | None = None
     exit_code: int | None = None
     """Negative for a signal."""
-    last_words: str = ""
-    """The end of its stderr, kept if it failed without an exception."""
+    lost_fork_server: bool = False
+    """It was killed because the process that forked it died."""
+    stderr_tail: str = ""
+    """Kept if it failed without an exception."""
 
     @property
     def failed(self) -> bool:
         return bool(self.exit_code or (self.ending and self.ending.code))
 
     @property
-    def held_by(self) -> Wait | None:
-        """The wait that has held this rank up for longest."""
-        held = (wait for wait in self.sighting.waits if wait.thread is not None)
-        return max(held, key=lambda wait: wait.seconds, default=None)
+    def blocking_wait(self) -> Wait | None:
+        """The wait that has blocked this rank for longest."""
+        blocking = (wait for wait in self.waits if wait.thread is not None)
+        return max(blocking, key=lambda wait: wait.seconds, default=None)
 
 
 States = dict[int, RankState]
+
+
+def long_waits(waits: list[Wait], blocked_for: float | None) -> Hashable:
+    """Empty unless a wait has blocked the rank for long. Then it changes whenever one of them does."""
+    if not any(wait.thread is not None and wait.seconds >= LONG_WAIT for wait in waits):
+        return ()
+    return blocked_for is None, *((wait.identity, wait.missing, wait.exact) for wait in waits)

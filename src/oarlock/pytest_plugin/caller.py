@@ -8,8 +8,8 @@ import cloudpickle
 import pytest
 
 from oarlock.errors import ConfigError
-from oarlock.launch.spawn.call import Finished, UnsendableArgument, run_on_ranks
-from oarlock.pytest_plugin.rank import Excused, Failed, RankFixture, run_in_rank
+from oarlock.launch.spawn.call import SpawnOutcome, UnpicklableArgument, run_on_ranks
+from oarlock.pytest_plugin.rank import Failed, RankFixture, Skipped, run_in_rank
 
 _MOST_DIFF_LINES = 12
 _ARGUMENTS_BEFORE_FIXTURES = 2
@@ -32,10 +32,10 @@ def run_test(item: pytest.Function, marker: pytest.Mark) -> None:
     timeout = options.get("timeout", float(item.config.getini("ranks_timeout")))
     try:
         arguments = (item.obj, names, *fixtures.values())
-        finished = run_on_ranks(
+        outcome = run_on_ranks(
             run_in_rank, nproc, arguments, options.get("config"), options.get("start_method"), timeout
         )
-    except UnsendableArgument as error:
+    except UnpicklableArgument as error:
         index = error.index - _ARGUMENTS_BEFORE_FIXTURES - 1
         what = (
             f"the fixture `{list(fixtures)[index]}`" if index >= 0 else "the test, or a global that it uses,"
@@ -44,8 +44,8 @@ def run_test(item: pytest.Function, marker: pytest.Mark) -> None:
     except ConfigError as error:
         problem = str(error)
     else:
-        if finished.failure:
-            _raise_outcome(item, finished, nproc)
+        if outcome.failure:
+            _raise_outcome(item, outcome, nproc)
         return
     _fail(problem)
 
@@ -69,14 +69,14 @@ def _rank_count(item: pytest.Function, marker: pytest.Mark) -> Any:
     return item.callspec.params["world"]
 
 
-def _raise_outcome(item: pytest.Function, finished: Finished, nproc: int) -> NoReturn:
+def _raise_outcome(item: pytest.Function, outcome: SpawnOutcome, nproc: int) -> NoReturn:
     __tracebackhide__ = True
-    failure, errors = finished.failure, finished.exceptions
+    failure, errors = outcome.failure, outcome.exceptions
     assert failure is not None
-    excuses = [error for error in errors.values() if isinstance(error, Excused)]
-    if failure.kind == "exit" and len(excuses) == len(failure.culprits):
-        excuse = excuses[0]
-        raise getattr(pytest, excuse.name).Exception(excuse.reason).with_traceback(excuse.__traceback__)
+    skips = [error for error in errors.values() if isinstance(error, Skipped)]
+    if failure.kind == "exit" and len(skips) == len(failure.culprits):
+        skip = skips[0]
+        raise getattr(pytest, skip.name).Exception(skip.reason).with_traceback(skip.__traceback__)
     failed = {rank: error for rank, error in errors.items() if not isinstance(error, SystemExit)}
     if failure.kind != "exception" or not failed:
         _fail(str(failure))

@@ -27,7 +27,7 @@ class Failed(Exception):
     """Stands for the exception of `pytest.fail`, which does not pickle."""
 
 
-class Excused(SystemExit):
+class Skipped(SystemExit):
     """A skip or an xfail. The rank exits quietly, so the others run on and can still fail the test."""
 
     name: str
@@ -51,10 +51,10 @@ def run_in_rank(world: object, test: Callable[..., Any], names: Sequence[str | N
             arguments = dict(zip(names, map(set_up, values), strict=True))
             test(**{name: value for name, value in arguments.items() if name})
     except (pytest.skip.Exception, pytest.xfail.Exception) as error:
-        excuse = Excused()
-        excuse.name = "skip" if isinstance(error, pytest.skip.Exception) else "xfail"
-        excuse.reason = error.msg or ""
-        raise excuse.with_traceback(error.__traceback__) from None
+        skip = Skipped()
+        skip.name = "skip" if isinstance(error, pytest.skip.Exception) else "xfail"
+        skip.reason = error.msg or ""
+        raise skip.with_traceback(error.__traceback__) from None
     except pytest.fail.Exception as error:
         raise Failed(error.msg or "").with_traceback(error.__traceback__) from None
     except AssertionError as error:

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from oarlock.launch.output.lines import Lines
 
 
-def fed(*chunks, split_returns=True):
-    lines = Lines(b"> ", split_returns=split_returns)
+def fed(*chunks):
+    lines = Lines(b"> ")
     return b"".join(map(lines.feed, [*filter(None, chunks), b""]))
 
 
@@ -13,8 +13,8 @@ def test_each_drawing_of_a_bar_is_a_line_in_a_file():
     assert fed(b"\r10%", b"\r20%", b"\ndos\r", b"\nlast") == b"> 10%\n> 20%\n> dos\r\n> last\n"
 
 
-def test_on_a_terminal_the_prefix_follows_each_return():
-    assert fed(b"10%\r20%\n", split_returns=False) == b"> 10%\r> 20%\n"
+def test_a_long_run_of_returns_is_one_return():
+    assert fed(b"a", *[b"\r" * 65_536] * 200, b"b") == b"> a\n> b\n"
 
 
 @settings(derandomize=True, deadline=None)

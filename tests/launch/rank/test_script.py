@@ -6,7 +6,7 @@ import sys
 import zipfile
 
 import pytest
-from support.launching import write
+from support.launching import warm_environment, write
 
 from oarlock.launch.rank.script import Script
 
@@ -21,14 +21,14 @@ FACTS = """
 
 
 @pytest.mark.parametrize("command", [["train.py"], ["-m", "train"], ["-m", "package"]])
-def test_the_script_sees_what_python_would_show_it(job, server, tmp_path, command):
+def test_the_script_sees_what_python_would_show_it(job, tmp_path, command):
     write(tmp_path / "train.py", FACTS)
     write(tmp_path / "package/__main__.py", FACTS)
     write(tmp_path / "package/__init__.py", "")
     fresh = subprocess.run(
         [sys.executable, "-u", *command, "-x", "a b"],
         cwd=tmp_path,
-        env=server.env,
+        env=warm_environment(),
         capture_output=True,
         text=True,
     )
@@ -69,7 +69,7 @@ def test_a_script_without_functions_closes_its_archive(job, tmp_path):
         assert archive.namelist() == ["kept"]
 
 
-def test_ranks_have_their_own_random_streams(job):
+def test_ranks_have_their_own_rng_state(job):
     run = job("import numpy, random; print(torch.rand(1).item(), numpy.random.rand(), random.random())")
     assert len({*run.stdout(0).split(), *run.stdout(1).split()}) == 6
 
@@ -83,7 +83,9 @@ def test_a_syntax_error_is_reported_with_its_line(job):
     job("def broken(:", 1).failed("exception", [0], "SyntaxError", 'train.py", line 4')
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("spawn", "forkserver"))]
+)
 def test_loader_workers_start_by_any_method(job, method):
     source = f"""
         class Row:
@@ -98,6 +100,7 @@ def test_loader_workers_start_by_any_method(job, method):
     assert job(source, 1).succeeded().stdout() == "[3, 3]\n"
 
 
+@pytest.mark.heavy
 def test_a_parallel_operation_works_after_the_fork(launch, tmp_path):
     source = """
         import sys
@@ -116,18 +119,19 @@ def test_a_module_beside_the_script_wins_over_a_preloaded_one(job, tmp_path):
 
 def test_a_variable_that_the_source_does_not_show_still_takes_effect(job):
     source = """
-        exec("import os; os.environ['ATEN_CPU_CAPABILITY'] = 'default'")
+        import os; os.environ["aten_cpu_capability".upper()] = "default"
         import sys
         was_loaded = "torch" in sys.modules
         import torch.distributed as dist, oarlock.transport
         dist.init_process_group()
         print(was_loaded, oarlock.transport.transport_of(dist.group.WORLD))
     """
-    run = job(source, prelude="").succeeded()
+    run = job(source, 2, prelude="").succeeded()
     assert run.stdout() == "False shm\n"
     assert "starts again in a fresh interpreter" in run.stderr()
 
 
+@pytest.mark.heavy
 def test_a_fresh_rank_whose_first_import_is_ours_gets_shared_memory(job):
     source = """
         import oarlock.transport, torch.distributed as dist

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 PAGE = Path(__file__).parents[3] / "docs" / "spawn.md"
@@ -29,6 +30,7 @@ assert [type(note) for note in oarlock.spawn(gather, 2)[0]] == [Note, Note]
     subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True, timeout=150)
 
 
+@pytest.mark.heavy
 def test_from_a_notebook(tmp_path, monkeypatch):
     for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
@@ -54,6 +56,7 @@ def test_from_a_notebook(tmp_path, monkeypatch):
     assert "oarlock.spawn(fn, 2" in bridge
 
 
+@pytest.mark.heavy
 def test_from_a_test_under_xdist(tmp_path):
     (tests,) = examples("From a test")
     (tmp_path / "test_example.py").write_text(tests)

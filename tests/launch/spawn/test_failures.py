@@ -114,6 +114,7 @@ def test_after_ctrl_c_every_rank_is_gone_and_the_next_call_works(tmp_path):
     assert oarlock.spawn(lambda world: world.rank, 2) == [0, 1]
 
 
+@pytest.mark.heavy
 def test_a_dead_server_is_replaced_and_the_new_one_dies_with_the_caller(tmp_path):
     program = f"""
 import oarlock, os, pathlib, psutil, sys, time

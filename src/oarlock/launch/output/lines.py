@@ -3,33 +3,30 @@
 import re
 
 MAX_LINE = 1 << 26
-_BARE_RETURN = re.compile(rb"(?:^|(?<=\n))\r+(?=[^\r\n])|(\r+)(?=[^\r\n])")
 
 
 class Lines:
-    """With `split_returns`, each redrawing of a progress bar counts as a line, as suits a file or a pipe."""
+    """For a file or a pipe, where each redrawing of a progress bar counts as a line."""
 
-    def __init__(self, prefix: bytes, *, split_returns: bool) -> None:
+    def __init__(self, prefix: bytes) -> None:
         self.prefix = prefix
-        self.unfinished = bytearray()
-        self._split_returns = split_returns
+        self._unfinished = bytearray()
+        self._held = b""
+        """A carriage return at the end of the data, which a newline may yet follow."""
 
     def feed(self, data: bytes) -> bytes:
         """The lines that this data completes, each with the prefix. No data means the end."""
-        self.unfinished += data
-        if self._split_returns and (b"\r" in data or self.unfinished[-len(data) - 1 :].startswith(b"\r")):
-            self.unfinished[:] = _BARE_RETURN.sub(lambda match: b"\n" if match[1] else b"", self.unfinished)
-        elif data and b"\n" not in data and len(self.unfinished) < MAX_LINE:
+        is_end, data = not data, self._held + data
+        if b"\r" in data:
+            data = re.sub(rb"\r+", b"\r", data)
+            # A return at the start of a line draws nothing.
+            line_start = rb"(?<=\n)" if self._unfinished else rb"(?:^|(?<=\n))"
+            data = re.sub(rb"\r(?=[^\n])", b"\n", re.sub(line_start + rb"\r(?=[^\n])", b"", data))
+        self._held = b"\r" if data.endswith(b"\r") and not is_end else b""
+        self._unfinished += data.removesuffix(self._held)
+        if (is_end and self._unfinished) or len(self._unfinished) >= MAX_LINE:
+            self._unfinished += b"\n"
+        elif b"\n" not in data:
             return b""
-        if self.unfinished and (not data or len(self.unfinished) >= MAX_LINE):
-            self.unfinished += b"\n"
-        whole, newline, self.unfinished = self.unfinished.rpartition(b"\n")
-        return self.labelled(bytes(whole)) + b"\n" if newline else b""
-
-    def labelled(self, text: bytes) -> bytes:
-        """The text with the prefix wherever the cursor comes to the start of a line."""
-        if not self.prefix:
-            return text
-        if b"\r" in text:
-            text = re.sub(rb"\r(?=[^\r\n])", lambda _: b"\r" + self.prefix, text)
-        return self.prefix + text.replace(b"\n", b"\n" + self.prefix)
+        whole, _, self._unfinished = self._unfinished.rpartition(b"\n")
+        return self.prefix + bytes(whole).replace(b"\n", b"\n" + self.prefix) + b"\n"

@@ -1,4 +1,4 @@
-"""A rank's life: set up the watcher and the transport, run the target, and tell how it ended."""
+"""A rank's life: set up the heartbeat and the transport, run the target, and tell how it ended."""
 
 import atexit
 import faulthandler
@@ -6,15 +6,17 @@ import os
 import pickle
 import signal
 import sys
-from types import TracebackType
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType, TracebackType
+from typing import Any
 
-from oarlock.launch.rank.imports import after_torch_import
-from oarlock.launch.rank.watcher import STACK_SIGNAL, Watcher
+from oarlock.launch.rank.heartbeat import STACK_SIGNAL, HeartbeatThread
 from oarlock.monitor.ending import describe_ending
 from oarlock.system.dns import without_dns
 
 
-def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: int, *files: int) -> None:
+def run_rank(target: bytes, numa_binding: str | None, launcher: int, dump_file: int, *files: int) -> None:
     """`target` is a pickled callable. Loading it may import the user's modules, so that comes last."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpu = int(os.environ["LOCAL_RANK"])
@@ -22,30 +24,33 @@ def run_rank(target: bytes, numa_binding: str | None, channel: int, dump_file: i
     # Where the handler is gone, as at exit, a late request for the stacks must not kill the rank.
     signal.signal(STACK_SIGNAL, signal.SIG_IGN)
     faulthandler.register(STACK_SIGNAL, dump_file)
-    watcher = Watcher(channel)
-    atexit.register(watcher.stop)
+    heartbeat = HeartbeatThread(launcher)
+    atexit.register(heartbeat.stop)
     sys.excepthook = hook = _QuietHook()
 
     def attach() -> None:
         from oarlock._torch_compat.launch import bind_near_gpu, connect_stores_within
-        from oarlock.launch.rank.native import NativeProbe
+        from oarlock.launch.rank.flight_recorder import FlightRecorder
         from oarlock.transport import use_shared_memory
 
         if numa_binding:
             bind_near_gpu(gpu, numa_binding)
         use_shared_memory()
         connect_stores_within(without_dns)
-        watcher.probe = NativeProbe(rank, world_size)
+        heartbeat.recorder = FlightRecorder(rank, world_size)
 
     def tell(error: BaseException | None) -> int:
         ending = describe_ending(error)
         # `init_process_group` leaves no other trace once its group is destroyed.
         ending.may_have_joined = sys.excepthook is not hook
-        watcher.tell_ending(ending)
+        heartbeat.report_ending(ending)
         return ending.code
 
     try:
-        after_torch_import(attach)
+        if "torch" in sys.modules:
+            attach()
+        else:
+            sys.meta_path.insert(0, _AfterTorchImport(attach))
         pickle.loads(target)(*files)
     except SystemExit as stop:
         tell(stop)
@@ -69,3 +74,35 @@ class _QuietHook:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if error is not self.reported or os.getpid() != self._pid:
             sys.__excepthook__(kind, error, trace)
+
+
+class _AfterTorchImport:
+    """Calls back once torch is imported, and no module of ours is half-way through importing it."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._depth = 0
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" and not name.startswith("oarlock."):
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_call_back(module: ModuleType) -> None:
+                self._depth += 1
+                try:
+                    execute(module)
+                finally:
+                    self._depth -= 1
+                if not self._depth and "torch" in sys.modules and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._callback()
+
+            loader.exec_module = execute_and_call_back
+        return spec

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
-from oarlock.launch.rank.imports import restart_if_variables_change
+from oarlock.launch.forkserver.child import recheck_at_torch_import
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ class Script:
         )
 
     @property
+    def file(self) -> str:
+        """Its source, if it is in the folder."""
+        path = os.path.join(*self.name.split(".")) if self.is_module else self.name
+        if os.path.isdir(path):
+            return os.path.join(path, "__main__.py")
+        return f"{path}.py" if self.is_module else path
+
+    @property
     def _is_archive(self) -> bool:
         return pkgutil.get_importer(self.name) is not None
 
@@ -45,7 +53,7 @@ class Script:
         sys.argv = ["-m" if self.is_module else self.name, *self.args]
         sys.orig_argv = [sys.executable, "-u", *self.command]
         if self.is_module or self._is_archive:
-            restart_if_variables_change()
+            recheck_at_torch_import()
             # The interpreter's own way. `run_module` would take `__main__` away before the exit hooks.
             vars(runpy)["_run_module_as_main"](self.name if self.is_module else "__main__", self.is_module)
             return
@@ -58,6 +66,6 @@ class Script:
             with open(file, "rb") as source:
                 code = compile(source.read(), file, "exec", dont_inherit=True)
         vars(main).update(__file__=file, __cached__=None)
-        restart_if_variables_change()
+        recheck_at_torch_import()
         assert code is not None
         exec(code, vars(main))

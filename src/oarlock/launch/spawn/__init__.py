@@ -1,4 +1,4 @@
-"""Runs a function on several ranks, on the launcher's supervisor."""
+"""Runs a function on several ranks, with the launcher's agent."""
 
 from oarlock.launch.spawn.call import spawn
 

@@ -1,35 +1,35 @@
 """The caller's side of `oarlock.spawn`."""
 
+import codecs
 import io
 import json
 import math
 import numbers
 import os
-import resource
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import IO, Any, Literal, TypeVar
 
-from oarlock.config import ConfigSource, load_config
+from oarlock.config import ConfigSource, ParallelConfig, load_config
 from oarlock.config.sources import FILE_VARIABLE, FLAGS_VARIABLE
 from oarlock.errors import ConfigError, JobFailed
-from oarlock.launch.job import Job, Limits, with_thread_default
-from oarlock.launch.local import supervise
-from oarlock.launch.process.client import anonymous_file
+from oarlock.launch.agent import Agent
+from oarlock.launch.job import FILES_PER_RANK, Job, check_open_files, with_thread_default
+from oarlock.launch.output.lines import Lines
+from oarlock.launch.output.sink import STD_STREAMS, Sink, StdStream
 from oarlock.launch.spawn import rank
 from oarlock.launch.spawn.exceptions import restore
-from oarlock.launch.spawn.output import CallerOutput
 from oarlock.launch.spawn.pickling import CallPickler, ReplyUnpickler, every_class
 from oarlock.launch.spawn.servers import forked_server, warm_server
+from oarlock.monitor.detector import Timeouts
+from oarlock.system import memfd
 
 Result = TypeVar("Result")
 StartMethod = Literal["forkserver", "fork", "spawn"]
-
-_FILES_PER_RANK = 7
 
 
 def spawn(
@@ -53,21 +53,21 @@ def spawn(
     Raises:
         JobFailed: With the launcher's report. Its `__cause__` is the culprit's exception, if it raised one.
     """
-    finished = run_on_ranks(fn, nproc, args, config, start_method, timeout)
-    if finished.failure:
-        raise finished.failure from next(iter(finished.exceptions.values()), None)
-    return finished.results
+    outcome = run_on_ranks(fn, nproc, args, config, start_method, timeout)
+    if outcome.failure:
+        raise outcome.failure from next(iter(outcome.exceptions.values()), None)
+    return outcome.results
 
 
 @dataclass
-class Finished:
+class SpawnOutcome:
     results: list[Any]
     failure: JobFailed | None
     exceptions: dict[int, BaseException]
     """Those of the culprits, by rank."""
 
 
-class UnsendableArgument(ConfigError):
+class UnpicklableArgument(ConfigError):
     """`index` counts the function as 0, and its arguments from 1."""
 
     def __init__(self, message: str, index: int) -> None:
@@ -82,25 +82,26 @@ def run_on_ranks(
     config: ConfigSource,
     start_method: StartMethod | None,
     timeout: float | timedelta | None,
-) -> Finished:
+) -> SpawnOutcome:
     _check(fn, nproc, start_method)
     nproc = int(nproc)
-    limits, env = Limits(total=_seconds(timeout)), _environment(config, nproc)
+    timeouts, env = Timeouts(total=_seconds(timeout)), _environment(config, nproc)
     path = [folder for folder in sys.path if isinstance(folder, str)]
     with ExitStack() as stack:
-        call, *replies = (stack.enter_context(_buffered_file()) for _ in range(nproc + 1))
+        # Files, unlike pipes, take any size without a reader, and these have no name to leave behind.
+        call, *replies = (stack.enter_context(open(memfd.create("oarlock"), "r+b")) for _ in range(nproc + 1))
         target: Callable[..., None]
         if start_method == "fork":
             known: Sequence[object] = every_class()
-            target = partial(rank.run_inherited, stack.enter_context(rank.bequeath(fn, args, known)))
+            target = partial(rank.run_inherited, stack.enter_context(rank.inheritable(fn, args, known)))
             # A thread pool does not survive a fork, so these ranks get none.
             env["OMP_NUM_THREADS"] = "1"
-            server = stack.enter_context(forked_server(env))
+            server = stack.enter_context(closing(forked_server(env)))
         else:
             known = _send(call, fn, args)
             target = partial(rank.run_sent, path, list(sys.argv))
             env = with_thread_default(env, nproc=2)  # Also for one rank, so that all sizes share a server.
-            server = stack.enter_context(warm_server(env))
+            server = warm_server(env)
         job = Job(
             target=lambda _: target,
             nproc=nproc,
@@ -108,16 +109,16 @@ def run_on_ranks(
             path_first=path,
             fresh=start_method == "spawn",
             title=["oarlock.spawn", getattr(fn, "__qualname__", type(fn).__name__)],
-            limits=limits,
+            timeouts=timeouts,
             files=lambda local_rank: [call.fileno(), replies[local_rank].fileno()],
         )
-        if report := supervise(server, job, CallerOutput(nproc)).report:
+        if report := Agent(server, job, ParallelConfig(), _CallerOutput(nproc)).run():
             failure = JobFailed(report.message, report.kind, report.culprits)
-            return Finished([], failure, _exceptions(replies, report.culprits, known))
+            return SpawnOutcome([], failure, _exceptions(replies, report.culprits, known))
         if silent := [number for number, reply in enumerate(replies) if _kind(reply) != rank.RESULT]:
             message = f"rank {silent[0]} exited with code 0 before the function returned"
-            return Finished([], JobFailed(message, "exit", silent), _exceptions(replies, silent, known))
-        return Finished([_result(number, reply, known) for number, reply in enumerate(replies)], None, {})
+            return SpawnOutcome([], JobFailed(message, "exit", silent), _exceptions(replies, silent, known))
+        return SpawnOutcome([_result(number, reply, known) for number, reply in enumerate(replies)], None, {})
 
 
 def _check(fn: object, nproc: object, start_method: object) -> None:
@@ -125,12 +126,7 @@ def _check(fn: object, nproc: object, start_method: object) -> None:
         raise ConfigError(f"fn={fn!r} is not callable; call spawn(fn, nproc, *args)")
     if not isinstance(nproc, numbers.Integral) or isinstance(nproc, bool) or nproc < 1:
         raise ConfigError(f"nproc={nproc!r} is not valid; give a whole number of ranks, 1 or more")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if most_files != resource.RLIM_INFINITY and int(nproc) * _FILES_PER_RANK > most_files:
-        raise ConfigError(
-            f"nproc={nproc} needs more than the {most_files} files that this process may open; "
-            "start fewer ranks, or raise `ulimit -n`"
-        )
+    check_open_files(int(nproc) * (FILES_PER_RANK + 1), f"nproc={nproc}")
     if start_method not in (None, "forkserver", "fork", "spawn"):
         raise ConfigError(f'start_method={start_method!r} is not valid; give "forkserver", "fork" or "spawn"')
 
@@ -156,12 +152,6 @@ def _environment(source: ConfigSource, nproc: int) -> dict[str, str]:
     return env | {FLAGS_VARIABLE: json.dumps(config.settings())}
 
 
-def _buffered_file() -> IO[bytes]:
-    """Files, unlike pipes, take any size without a reader, and these have no name to leave behind."""
-    with anonymous_file() as file:
-        return open(os.dup(file.fileno()), "r+b")
-
-
 def _send(file: IO[bytes], fn: Callable[..., Any], args: Sequence[Any]) -> Sequence[object]:
     """Returns the classes and functions that went with the call."""
     pickler = CallPickler(file)
@@ -170,7 +160,7 @@ def _send(file: IO[bytes], fn: Callable[..., Any], args: Sequence[Any]) -> Seque
     except Exception as error:
         index = next((index for index, value in enumerate((fn, *args)) if not _can_send(value)), 0)
         what = f"argument {index} ({type(args[index - 1]).__name__})" if index else "fn, or what it uses,"
-        raise UnsendableArgument(
+        raise UnpicklableArgument(
             f"{what} cannot be sent to the ranks: {error}. Make that object inside the function", index
         ) from error
     file.flush()
@@ -201,10 +191,40 @@ def _result(number: int, reply: IO[bytes], known: Sequence[object]) -> Any:
 
 
 def _exceptions(
-    replies: list[IO[bytes]], culprits: list[int], known: Sequence[object]
+    replies: Sequence[IO[bytes]], culprits: list[int], known: Sequence[object]
 ) -> dict[int, BaseException]:
     return {
         number: restore(ReplyUnpickler(replies[number], known).load(), known)
         for number in culprits
         if _kind(replies[number]) == rank.EXCEPTION
     }
+
+
+class _CallerOutput(Sink):
+    """Writes to whatever the caller's `sys.stdout` is: a terminal, a cell, pytest's capture."""
+
+    def __init__(self, nproc: int) -> None:
+        # A lone rank's output can mix with nothing, so it passes as it is, progress bars too.
+        self._lines = {
+            (rank, stream): Lines(b"" if (rank, stream) == (0, "stdout") else f"[rank{rank}] ".encode())
+            for rank in range(nproc if nproc > 1 else 0)
+            for stream in STD_STREAMS
+        }
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in STD_STREAMS}
+
+    def write(self, local_rank: int, stream: StdStream, data: bytes) -> None:
+        if lines := self._lines.get((local_rank, stream)):
+            data = lines.feed(data)
+        _print(stream, self._decoders[stream].decode(data))
+
+    def notice(self, text: str) -> None:
+        _print("stderr", f"oarlock: {text}\n")
+
+
+def _print(stream: StdStream, text: str) -> None:
+    file = getattr(sys, stream)
+    if text and file is not None:
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        with suppress(BrokenPipeError):
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()

@@ -6,12 +6,13 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
 
-from oarlock.launch.spawn.tensors import reduce_tensor
+from oarlock.system import memory
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -22,7 +23,33 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Some releases of cloudpickle drop the file's name, and with it every traceback's lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return reduce_tensor(value) or super().reducer_override(value)
+        return _reduce_tensor(value) or super().reducer_override(value)
+
+
+def _reduce_tensor(value: Any) -> Any:
+    """Lets views share their storage. Plain pickle gives each a copy, so a tensor's rows can fill memory."""
+    if (torch := sys.modules.get("torch")) is None:
+        return None
+    if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.nbytes():
+        data = memory.view(value.data_ptr(), value.nbytes(), value)
+        return _storage, (pickle.PickleBuffer(data.toreadonly()),)
+    if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided:
+        is_special = value.is_quantized or value.is_nested or value.is_conj() or value.is_neg() or vars(value)
+        if not is_special and value.untyped_storage().nbytes():
+            view = value.storage_offset(), tuple(value.shape), value.stride()
+            return _tensor, (value.untyped_storage(), value.dtype, view, value.requires_grad)
+    return None
+
+
+def _storage(data: bytes) -> Any:
+    storage = import_module("torch").UntypedStorage(len(data), device="cpu")
+    memory.view(storage.data_ptr(), len(data), storage)[:] = data
+    return storage
+
+
+def _tensor(storage: Any, dtype: Any, view: Any, requires_grad: bool) -> Any:
+    empty = import_module("torch").empty(0, dtype=dtype, device="cpu")
+    return empty.set_(storage, *view).requires_grad_(requires_grad)
 
 
 class CallPickler(_Pickler):

@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from oarlock.errors import ConfigError
-from oarlock.launch.process.warmth import skip_teardown
+from oarlock.launch.forkserver.preload import skip_teardown
 from oarlock.launch.spawn.exceptions import capture
 from oarlock.launch.spawn.pickling import ReplyPickler, receive_call
 
 # The first byte of a reply. It is written last, so a rank that is killed half-way has no reply.
 RESULT, EXCEPTION = b"R", b"E"
 
-Call = tuple[Callable[..., Any], Sequence[Any], Sequence[object]]
+_Call = tuple[Callable[..., Any], Sequence[Any], Sequence[object]]
 """The function, its arguments, and the definitions that the caller has too."""
 
-_inherited: dict[int, Call] = {}
+_inherited: dict[int, _Call] = {}
 
 
 @contextmanager
-def bequeath(fn: Callable[..., Any], args: Sequence[Any], known: Sequence[object]) -> Iterator[int]:
+def inheritable(fn: Callable[..., Any], args: Sequence[Any], known: Sequence[object]) -> Iterator[int]:
     """Leaves a call where forks of this process find it, under the key that is yielded."""
     call = fn, args, known
     _inherited[id(call)] = call
@@ -41,7 +41,7 @@ def run_inherited(key: int, call_fd: int, reply_fd: int) -> None:
 
 
 def run_sent(path: list[str], argv: list[str], call_fd: int, reply_fd: int) -> None:
-    def receive() -> Call:
+    def receive() -> _Call:
         # A mapping has its own position, whereas the descriptor's is shared with the other ranks.
         with open(call_fd, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             (fn, args), known = receive_call(data)
@@ -56,7 +56,7 @@ def run_sent(path: list[str], argv: list[str], call_fd: int, reply_fd: int) -> N
     skip_teardown()
 
 
-def _run(get_call: Callable[[], Call], reply_fd: int) -> None:
+def _run(get_call: Callable[[], _Call], reply_fd: int) -> None:
     from oarlock.world import init
 
     known: Sequence[object] = ()

@@ -1,1 +1,0 @@
-"""Joins the launchers of several nodes into one job."""

@@ -1,0 +1,148 @@
+"""This node's ranks for one attempt: starts them, passes on their states, and ends them."""
+
+import signal
+from collections.abc import Callable
+
+from msgspec import structs
+
+from oarlock.launch.forkserver.client import ForkServer
+from oarlock.launch.job import Assignment, Job
+from oarlock.launch.loop import Loop, StopSignals, Timer
+from oarlock.launch.output.sink import Sink
+from oarlock.launch.protocol import Update
+from oarlock.launch.worker import Worker
+from oarlock.monitor.report import Report
+from oarlock.monitor.state import RankState, States
+from oarlock.monitor.wording import numbered
+
+ANSWER_TIME = 1.0
+"""For a request for stacks. Beside a busy thread, a rank's answer waits for the GIL many times."""
+
+
+class WorkerGroup:
+    def __init__(
+        self,
+        server: ForkServer,
+        loop: Loop,
+        job: Job,
+        assignment: Assignment,
+        sink: Sink,
+        send: Callable[[Update], object],
+    ) -> None:
+        self._server, self._loop, self._job, self._sink, self._send = server, loop, job, sink, send
+        self.assignment, self.started_at = assignment, loop.clock()
+        self._workers: list[Worker] = []
+        self._callbacks: list[Callable[[list[RankState]], object]] = []
+        self._by_signal = self._is_stopping = False
+        self._timer = Timer()
+
+    @property
+    def states(self) -> States:
+        """Copies, since the coordinator may be in this process."""
+        return {worker.state.rank: structs.replace(worker.state) for worker in self._workers}
+
+    def start(self) -> None:
+        for local_rank in range(self._job.nproc):
+            self._workers.append(
+                Worker(
+                    self._server,
+                    self._loop,
+                    self._job,
+                    self.assignment,
+                    local_rank,
+                    self._sink,
+                    self._on_event,
+                )
+            )
+
+    def request_stacks(self, by_signal: bool, callback: Callable[[list[RankState]], object]) -> None:
+        """Calls back with every rank's state, sampled anew. Earlier callers are served by this too."""
+        self._callbacks.append(callback)
+        self._by_signal |= by_signal
+        for worker in self._workers:
+            worker.request_stack()
+        self._timer.cancel()
+        self._timer = self._loop.after(ANSWER_TIME, self._insist)
+        self._reply_if_complete()
+
+    def stop(self, signals: StopSignals, report: Report | None, grace: float) -> None:
+        """Asks the ranks to end, and gives them their time. A signal to the launcher is passed on instead."""
+        self._is_stopping = True
+        # A save needs every rank, so none is disturbed while one is writing.
+        self._wait_for(lambda worker: worker.is_saving, "finish a save", self._job.grace, report, signals)
+        if not signals.first:
+            for worker in self._workers:
+                worker.interrupt(signal.SIGTERM, spare_if_ending=True)
+            self._wait_for(lambda worker: True, "end", grace, report, signals)
+            self._wait_for(lambda worker: worker.is_saving, "finish a save", self._job.grace, report, signals)
+        if signals.first:
+            # Python ignores SIGPIPE, which here only means that nobody reads the output any more.
+            number = signal.SIGTERM if signals.first == signal.SIGPIPE else signals.first
+            for worker in self._workers:
+                worker.interrupt(number, spare_if_ending=False)
+            self._loop.run_until(lambda: not self._running() or signals.is_urgent, self._job.grace)
+
+    def close(self) -> None:
+        """Leaves no process of the attempt alive."""
+        self._is_stopping = True
+        try:
+            for worker in self._running():
+                worker.process.signal_group(signal.SIGKILL)
+            self._loop.run_until(lambda: not self._running(), 5)
+            # What the ranks left behind may have tidying to do, as multiprocessing's resource tracker has.
+            left = [worker.process for worker in self._workers if worker.process.signal_group(signal.SIGTERM)]
+            for _ in range(100):
+                if left := [process for process in left if process.signal_group(0)]:
+                    self._loop.run_until(lambda: False, 0.005)
+        finally:
+            self._timer.cancel()
+            for worker in self._workers:
+                worker.close()
+
+    def _running(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.process.is_running]
+
+    def _wait_for(
+        self,
+        is_busy: Callable[[Worker], bool],
+        what: str,
+        limit: float,
+        report: Report | None,
+        signals: StopSignals,
+    ) -> None:
+        def busy() -> list[int]:
+            return (
+                [] if signals.first else [worker.state.rank for worker in self._running() if is_busy(worker)]
+            )
+
+        if not self._loop.run_until(lambda: not busy(), min(1.0, limit)) and limit > 1:
+            # The report has to come last, but its first line need not wait.
+            headline = report.message.splitlines()[0] + "; " if report else ""
+            self._sink.notice(f"{headline}giving {numbered('rank', busy())} up to {limit:g} s to {what}")
+            self._loop.run_until(lambda: not busy(), limit - 1)
+
+    def _insist(self) -> None:
+        if self._by_signal:
+            for worker in self._workers:
+                worker.request_dump()
+        self._timer = self._loop.after(ANSWER_TIME / 10, self._give_up)
+
+    def _give_up(self, on_slow_ones: bool = False) -> None:
+        for worker in self._workers:
+            if on_slow_ones or not worker.is_answering:
+                worker.give_up()
+        if not on_slow_ones:
+            self._timer = self._loop.after(2 * ANSWER_TIME, lambda: self._give_up(on_slow_ones=True))
+        self._reply_if_complete()
+
+    def _reply_if_complete(self) -> None:
+        if self._callbacks and not any(worker.owes_stack for worker in self._workers):
+            self._timer.cancel()
+            callbacks, self._callbacks, self._by_signal = self._callbacks, [], False
+            for callback in callbacks:
+                callback(list(self.states.values()))
+
+    def _on_event(self, worker: Worker, has_changed: bool) -> None:
+        if has_changed and not self._is_stopping:
+            self._send(Update([structs.replace(worker.state)]))
+        self._reply_if_complete()

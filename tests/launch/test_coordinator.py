@@ -1,0 +1,82 @@
+"""The coordinator alone, given events in the orders that real nodes produce only by chance."""
+
+from collections import defaultdict
+
+from oarlock.config import ParallelConfig
+from oarlock.launch.coordinator import Coordinator
+from oarlock.launch.loop import Loop
+from oarlock.launch.protocol import Join, KeepAlive, Leave, Ready, Refusal, Rendezvous, Start, Stop
+
+
+class SetClock:
+    LONGEST_STEP, now, skipped = 1.0, 0.0, 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Cluster:
+    def __init__(self, least, most, *, is_static, restarts):
+        self.sent, self.loop = defaultdict(list), Loop(SetClock())
+        rendezvous = Rendezvous("127.0.0.1", 1, least, most, 0 if is_static else None)
+        self.coordinator = Coordinator(
+            self.loop, rendezvous, ParallelConfig(), restarts, self._send, lambda: (None, 1)
+        )
+        for node_rank, name in enumerate("abc"[:most]):
+            self.join(name, node_rank if is_static else None)
+
+    def _send(self, name, message):
+        self.sent[name].append(message)
+
+    def join(self, name, node_rank):
+        self.say(name, Join(name, 1, node_rank, "127.0.0.1", None, {}, [60, None, None]))
+
+    def say(self, name, message):
+        self.coordinator.receive(name, message)
+
+    def let_all_but_the_first_fall_silent(self):
+        for _ in range(9):
+            self.say("a", KeepAlive())
+            self.loop.clock.now += 1
+            self.loop.run_once(0)
+
+    def told(self, name, kind):
+        return [message for message in self.sent[name] if isinstance(message, kind)]
+
+
+def test_a_replacement_may_come_before_the_dead_node_is_missed():
+    cluster = Cluster(2, 2, is_static=True, restarts=1)
+    cluster.join("replacement", 1)
+    cluster.let_all_but_the_first_fall_silent()
+    cluster.say("a", Ready())
+    assert not cluster.told("replacement", Refusal)
+    assert cluster.told("replacement", Start)[0].assignment.first_rank == 1
+
+
+def test_two_losses_at_once_end_a_job_that_may_not_restart():
+    cluster = Cluster(2, 3, is_static=False, restarts=0)
+    for name in "bc":
+        cluster.say(name, Leave("was killed"))
+    shrinking, ending = cluster.told("a", Stop)
+    assert (shrinking.report.culprits, shrinking.restart) == ([1], "restart with 2 nodes")
+    assert (ending.report.culprits, ending.restart) == ([2], "")
+
+
+def test_a_coordinator_that_was_frozen_blames_itself_for_the_silence_that_follows():
+    cluster = Cluster(2, 2, is_static=True, restarts=0)
+    cluster.loop.clock.skipped += 60
+    cluster.let_all_but_the_first_fall_silent()
+    (over,) = cluster.told("a", Stop)
+    assert over.report.culprits == [0]
+    assert "was frozen" in over.report.message
+
+
+def test_no_node_is_dropped_when_all_were_suspended_together():
+    cluster = Cluster(2, 2, is_static=True, restarts=0)
+    cluster.loop.clock.skipped += 3600
+    for _ in range(20):
+        cluster.loop.clock.now += 1
+        cluster.loop.run_once(0)
+        for name in "ab":
+            cluster.say(name, KeepAlive())
+    assert not cluster.told("b", Stop)
