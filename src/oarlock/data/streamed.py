@@ -85,14 +85,12 @@ class Streamed:
         """This replica's share of each batch, the position after it, and whether it is the last."""
         settings, lanes = self._settings, self.shards.lanes
         saved = position.get("lanes") or [{"taken": 0, **Cursor(0, lane)._asdict()} for lane in range(lanes)]
-        queue = _Queue(
-            [Cursor(*map(lane.get, Cursor._fields)) for lane in saved], [s["taken"] for s in saved]
-        )
+        starts = [(Cursor(*map(lane.get, Cursor._fields)), lane["taken"]) for lane in saved]
+        queue = _Queue(starts)
         self._check_same_shards()
         self.shards.begin_pass()
         reading = Reading(self.shards, epoch, settings.seed, settings.shuffle, self._window, self._verbose)
         counts = count(int(queue.given.max()) + self._round, self._round)
-        starts = [(cursors[0], int(taken)) for cursors, taken in zip(queue.cursors, queue.given, strict=True)]
         first_seed = seeding.mix("samples", settings.seed, epoch)
         least = settings.batch_size if settings.drop_last and not aside else 1
         for samples, own_reports in self._pools[aside].rounds(reading, starts, counts):
@@ -127,17 +125,14 @@ class Streamed:
 
     def _gather(self, own: dict[int, Report]) -> list[Report]:
         """Every lane's report. It raises on all ranks if those that read one lane disagree."""
-        shared = self.shards.shared
-        # Every rank has its own cursors into a shared iterable, whose state may be large.
-        sent = {0: own[0]._replace(cursors=[])} if shared else own
+        sent = own
+        if self.shards.shared:  # Every rank has its own copy of the state, which may be large.
+            sent = {0: own[0]._replace(cursors=[c._replace(state=None, rng=None) for c in own[0].cursors])}
         by_lane: list[dict[int, Report]] = [{} for _ in range(self.shards.lanes)]
-        checksums = []
-        own_checksums = [cursor.checksum for cursor in own[0].cursors] if shared else None
-        for rank, (reports, found) in enumerate(self._world.gather((sent, own_checksums))):
-            checksums.append(found)
+        for rank, reports in enumerate(self._world.gather(sent)):
             for lane, report in reports.items():
                 by_lane[lane][rank] = report
-        agreed = [self._agreed(by_rank, checksums) for by_rank in by_lane]
+        agreed = [self._agreed(by_rank) for by_rank in by_lane]
         if self._is_primary and (changed := next(filter(None, (report.changed for report in agreed)), None)):
             warnings.warn(
                 f"{changed} goes on with other samples than in the run that saved, so some may be repeated "
@@ -145,20 +140,18 @@ class Streamed:
                 "state_dict() count a sample before yielding it.",
                 stacklevel=1,
             )
-        return [agreed[0]._replace(cursors=own[0].cursors)] if shared else agreed
+        return [agreed[0]._replace(cursors=own[0].cursors)] if self.shards.shared else agreed
 
-    def _agreed(self, by_rank: dict[int, Report], checksums: list[Any]) -> Report:
+    def _agreed(self, by_rank: dict[int, Report]) -> Report:
         if failed := [report for report in by_rank.values() if report.error]:
             return failed[0]._replace(samples=min(report.samples for report in by_rank.values()))
+        shared = self.shards.shared
         (first, known), *others = by_rank.items()
         for rank, report in others:
-            if (known.samples, known.ended, checksums[first]) != (
-                report.samples,
-                report.ended,
-                checksums[rank],
-            ):
+            same_count = (known.samples, known.ended) == (report.samples, report.ended)
+            if not same_count or (shared and known.cursors != report.cursors):
                 raise ConfigError(
-                    f"{self.shards.name(0) if self.shards.shared else 'read'} gave other samples on rank "
+                    f"{self.shards.name(0) if shared else 'read'} gave other samples on rank "
                     f"{rank} than on rank {first}. It must give the same on every rank: do not divide the "
                     "data by rank, and seed any generator of its own."
                 )
@@ -216,10 +209,10 @@ class _Batch(NamedTuple):
 class _Queue:
     """The samples that have been read and are in no batch yet, in the order of their turns."""
 
-    def __init__(self, cursors: list[Cursor], given: list[int]) -> None:
+    def __init__(self, starts: list[tuple[Cursor, int]]) -> None:
         self.lanes: Ints = np.empty(0, np.int64)
-        self.cursors = [[cursor] for cursor in cursors]
-        self.given: Ints = np.array(given, np.int64)
+        self.cursors = [[cursor] for cursor, _ in starts]
+        self.given: Ints = np.array([taken for _, taken in starts], np.int64)
         self._read = self.given
         self._samples = _objects([])
 
