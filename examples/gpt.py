@@ -2,11 +2,13 @@
 
 oarlock run -n 2 examples/gpt.py
 oarlock run -n 8 --pp 2 --tp 2 --fsdp examples/gpt.py    # the same losses
+oarlock run -n 3 examples/gpt.py --text corpus/          # a folder of any size, packed on the fly
 """
 
 import argparse
 import sysconfig
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from torch import nn
 import oarlock
 
 CONTEXT, WIDTH, HEAD_WIDTH, BLOCKS = 64, 128, 32, 4
+SHARD_BYTES = 1 << 14
 
 # Only --tp needs to know anything about the model.
 TENSOR_PLAN = {
@@ -75,6 +78,39 @@ def read_windows(path):
     return torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
 
 
+def list_shards(folder, checkpoint):
+    """The folder's files in a fixed order, with small ones grouped so that they can be packed together."""
+    shards, size = [], SHARD_BYTES
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        hidden = any(part.startswith(".") for part in name.parts)
+        if (
+            hidden
+            or not path.is_file()
+            or (checkpoint and path.parent.resolve().parent == checkpoint.resolve())
+        ):
+            continue
+        if size >= SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += path.stat().st_size
+    return shards
+
+
+def pack(folder, names):
+    """The same rows for one shard, whose files are joined and never held whole."""
+    text = bytearray()
+    for name in names:
+        with open(folder / name, "rb") as file:
+            while block := file.read(SHARD_BYTES):
+                text += block
+                while len(text) > CONTEXT:
+                    yield torch.frombuffer(text[: CONTEXT + 1], dtype=torch.uint8)
+                    del text[:CONTEXT]
+        text += b"\n"
+
+
 @torch.no_grad()
 def sample(weights, prompt, length=240):
     model = GPT()
@@ -88,22 +124,31 @@ def sample(weights, prompt, length=240):
 
 def main():
     parser = argparse.ArgumentParser(description="Train a small byte-level GPT.")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's standard library")
+    parser.add_argument(
+        "--text", type=Path, metavar="PATH", help="a file or a folder; default: Python's library"
+    )
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch-size", type=int, default=16, help="over all ranks")
     parser.add_argument("--every", type=int, default=20, metavar="STEPS", help="how often to print and save")
-    parser.add_argument("--checkpoint", metavar="DIR", help="save here, and resume from here")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     args = parser.parse_args()
-    if args.text and not args.text.is_file():
-        parser.error(f"there is no file {args.text}")
-    windows = read_windows(args.text)
+    if args.text and not args.text.exists():
+        parser.error(f"there is no file or folder {args.text}")
+    if args.text and args.text.is_dir():
+        shards, read = list_shards(args.text, args.checkpoint), partial(pack, args.text)
+        first = list(islice((row for shard in shards for row in read(shard)), args.batch_size))
+        if not first:
+            parser.error(f"the files in {args.text} need more than {CONTEXT} bytes of text")
+        windows = oarlock.Stream(shards, read)
+    else:
+        windows = first = read_windows(args.text)
 
     world = oarlock.init()
     world.print(world.summary())
     torch.manual_seed(0)
     model = oarlock.parallelize(GPT(), tensor_plan=TENSOR_PLAN)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    batch_size = min(args.batch_size, len(windows))
+    batch_size = min(args.batch_size, len(first))
     batches = oarlock.Batches(windows, batch_size, epochs=args.steps, drop_last=True)  # --steps ends the loop
     if args.checkpoint and oarlock.load(args.checkpoint, model, optimizer, batches, missing_ok=True):
         world.print(f"resumed at step {batches.step}")
@@ -123,7 +168,7 @@ def main():
 
     weights = model.full_state_dict()
     if world.is_primary:
-        print("\nsample:\n" + sample(weights, prompt=windows[0, :8].tolist() if args.text else b"    def "))
+        print("\nsample:\n" + sample(weights, prompt=first[0][:8].tolist() if args.text else b"    def "))
 
 
 if __name__ == "__main__":
