@@ -1,0 +1,137 @@
+"""What each rank of `oarlock bench data` runs. All loaders read the same files with the same function."""
+
+import json
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+
+from oarlock.data import Batches, Stream
+from oarlock.world import World
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    shards: int
+    samples: int
+    tokens: int
+    batch_size: int
+    workers: int
+    indexed: bool
+
+    def paths(self) -> list[Path]:
+        return [self.folder / f"{index}.jsonl" for index in range(self.shards)]
+
+
+def write_corpus(job: Job) -> None:
+    tokens = np.random.RandomState(0).randint(50_000, size=(job.samples, job.tokens), dtype=np.uint16)
+    if job.indexed:
+        np.save(job.folder / "tokens.npy", np.tile(tokens, (job.shards, 1)))
+        return
+    text = "".join(json.dumps({"tokens": row}) + "\n" for row in tokens.tolist())
+    for path in job.paths():
+        path.write_text(text)
+
+
+def _read(path: Path) -> Iterator[torch.Tensor]:
+    with path.open() as file:
+        for line in file:
+            yield torch.tensor(json.loads(line)["tokens"])
+
+
+class _Files(IterableDataset[torch.Tensor]):
+    """The usual stream: each rank and worker takes its own files, in a shuffled order, with no buffer."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = random.Random(0).sample(paths, len(paths))
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        worker = get_worker_info()
+        for path in self._paths[worker.id :: worker.num_workers] if worker else self._paths:
+            yield from _read(path)
+
+
+class _Rows(Dataset[torch.Tensor]):
+    def __init__(self, path: Path) -> None:
+        self._tokens = np.load(path, mmap_mode="r")
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.from_numpy(self._tokens[index].astype(np.int64))
+
+
+def _make(name: str, job: Job, world: World) -> Any:
+    rows = _Rows(job.folder / "tokens.npy") if job.indexed else None
+    if name == "oarlock":
+        return Batches(rows or Stream(job.paths(), _read), job.batch_size, num_workers=job.workers)
+    kind = (
+        DataLoader if name == "plain" else import_module("torchdata.stateful_dataloader").StatefulDataLoader
+    )
+    return kind(
+        rows or _Files(job.paths()[world.rank :: world.size]),
+        job.batch_size // world.size,
+        sampler=DistributedSampler(rows, world.size, world.rank) if rows else None,
+        num_workers=job.workers,
+    )
+
+
+def measure(world: World, job: Job, loaders: list[str], rounds: int) -> list[dict[str, Any]]:
+    total = job.shards * job.samples
+    steps = total // job.batch_size
+    places = {steps // 4: "early", steps - 1: "end"}
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    states = {}
+
+    def note(name: str, what: str, start: float) -> None:
+        dist.barrier()  # The slowest rank counts.
+        times[name, what].append(time.perf_counter() - start)
+
+    for turn in range(rounds):
+        for name in loaders[::-1] if turn % 2 else loaders:
+            dist.barrier()
+            start, seen = time.perf_counter(), 0
+            loader = _make(name, job, world)
+            for step, batch in enumerate(loader, 1):
+                seen += len(batch)
+                if step in places and name != "plain":
+                    states[name, step] = loader.state_dict()
+            note(name, "epoch", start)
+            dist.all_reduce(everyones := torch.tensor(seen))
+            assert everyones == total, f"{name} gave {everyones} samples of {total}"
+
+    for name in loaders:
+        # The others read up to the position, which takes as long as an epoch and varies as little.
+        for step, place in [*places.items()] * (rounds if name == "oarlock" else 1):
+            dist.barrier()
+            start, loader = time.perf_counter(), _make(name, job, world)
+            if name != "plain":
+                loader.load_state_dict(states[name, step])
+            batches = islice(loader, step if name == "plain" else 0, None)
+            next(batches)
+            note(name, place, start)
+            del batches, loader  # Stopping its workers is no part of the next one's time.
+
+    seconds = {key: statistics.median(taken) for key, taken in times.items()}
+    return [
+        {
+            "loader": name,
+            "samples_per_second": total / seconds[name, "epoch"],
+            "of_plain": seconds["plain", "epoch"] / seconds[name, "epoch"],
+            **{f"resume_{place}_seconds": seconds[name, place] for place in places.values()},
+        }
+        for name in loaders
+    ]
