@@ -4,15 +4,22 @@ TORCH ?= 2.13.0
 JOBS ?= 3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 CORE := $(wildcard src/oarlock/shm/core/*)
 
-.PHONY: demo test test-cluster bench-cluster lint clean
+.PHONY: demo test test-all test-cluster test-wheel bench-cluster lint clean
 
 demo: $(VENV)/.oarlock
 	$(BIN)/oarlock run -n 2 examples/gpt.py
 
 test: $(VENV)/.tools
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m "not heavy and not cluster" $(PYTEST_ARGS)
+
+test-all: $(VENV)/.tools
+	$(PYTEST) -m "not cluster" $(PYTEST_ARGS)
+
+test-wheel: $(VENV)/.torch
+	tests/smoke/run $(BIN)/python
 
 test-cluster: $(VENV)/.tools
 	$(BIN)/pytest -m cluster tests/cluster $(PYTEST_ARGS)
