@@ -274,7 +274,9 @@ def test_other_objects_are_refused_before_the_model_is_overwritten(alone, tmp_pa
         (torch.optim.AdamW(parameters[:1]), "blocks.0.up.weight is only in the checkpoint"),
         (oarlock.Batches(range(23), 6), "samples was 22 and is now 23"),
         (Holder(), "it has no Holder, only: model, optimizer, MultiStepLR, batches"),
-        ({"step": 1}, "a dict has no state_dict"),
+        ([1], "a list has no state_dict"),
+        (Net().state_dict(), "pass the module or the optimizer itself"),
+        (run.optimizer.state_dict(), "pass the module or the optimizer itself"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             oarlock.load(tmp_path, run.model, other)

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import os
+import re
 import resource
 import stat
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -164,6 +166,31 @@ def test_one_ranks_error_is_raised_on_all_and_costs_no_checkpoint(tmp_path):
 
     oarlock.spawn(check, 2, timeout=120)
     assert names(tmp_path) == ["oarlock-000001", "oarlock-000002"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("wait", [True, False])
+def test_all_can_be_kept_and_each_is_found_by_the_path_that_save_returns(world, tmp_path, wait):
+    paths = [oarlock.save(tmp_path, {"step": step}, keep=None, wait=wait) for step in range(4)]
+    assert paths == [tmp_path / f"oarlock-00000{step + 1}" for step in range(4)]
+    for step, path in enumerate(paths):
+        progress = {"stale": True}
+        oarlock.load(path, progress)
+        assert progress == {"step": step}
+
+
+def test_the_recipe_for_keeping_the_best(alone, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    start, step = re.search(r"```python\n(progress = .*?)\.\.\.\n(.*?)```", page, re.DOTALL).groups()
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(1, 1)
+    for loss in (3.0, 1.0, 2.0):
+        scope = {"oarlock": oarlock, "model": model, "loss": loss}
+        exec(start, scope)
+        torch.nn.init.constant_(model.bias, loss)
+        exec(step, scope)
+    oarlock.load("best", model)
+    assert model.bias.item() == 1
 
 
 def test_bad_arguments(alone, tmp_path):

@@ -20,18 +20,18 @@ from oarlock.errors import CheckpointError
 from oarlock.world import current_world
 
 
-def save(path: str | os.PathLike[str], *objects: Any, keep: int = 2, wait: bool = True) -> None:
+def save(path: str | os.PathLike[str], *objects: Any, keep: int | None = 2, wait: bool = True) -> Path:
     """Adds a checkpoint of `objects` and the RNG state to the folder `path`. Every rank calls it.
 
-    Once the new checkpoint is safe on disk, all but the newest `keep` are deleted. With `wait=False` it is
-    written in the background from a copy; the next `save` or `load`, or the end of the job, waits for that
-    and raises its error.
+    Returns the checkpoint's path. Once it is safe on disk, all but the newest `keep` are deleted; None keeps
+    all. With `wait=False` it is written in the background from a copy; the next `save` or `load`, or the end
+    of the job, waits for that and raises its error.
     """
     world = current_world()
     session = session_of(world)
     session.wait()
-    if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
-        raise CheckpointError(f"keep must be a whole number of at least 1, not {keep!r}")
+    if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int) or keep < 1):
+        raise CheckpointError(f"keep must be a whole number of at least 1, not {keep!r}; None keeps all")
     ranks = Ranks(world.rank, world.size, f"save to {path}")
     folder = storage.checked_path(path).absolute()
     manifest = Manifest(StoredLayout.of(world.runtime), {}, {}, {})  # only rank 0 fills it in
@@ -42,12 +42,14 @@ def save(path: str | os.PathLike[str], *objects: Any, keep: int = 2, wait: bool 
         )
         tensors = [shards.local_part(outgoing.tensors[name]) for name in mine]
     partial = folder / name
+    checkpoint = partial.with_suffix("")
 
     def commit(files: list[StoredFile]) -> None:
         manifest.files = {data_file_name(rank): file for rank, file in enumerate(files)}
         storage.commit(partial, manifest)
         try:
-            storage.prune(partial.with_suffix(""), keep, session.rejected)
+            if keep:
+                storage.prune(checkpoint, keep, session.rejected)
         except OSError as error:
             warnings.warn(f"the checkpoint is saved, but an older one stays: {error}", stacklevel=1)
 
@@ -65,6 +67,7 @@ def save(path: str | os.PathLike[str], *objects: Any, keep: int = 2, wait: bool 
         copy = ranks.each(lambda: session.snapshot(tensors))
         in_background = Ranks(world.rank, world.size, f"save to {path} in the background", session.exchange)
         session.start(lambda: write(in_background, [copy]))
+    return checkpoint
 
 
 class _Offer(NamedTuple):

@@ -69,7 +69,7 @@ class StatefulEntry:
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self.type = type(target).__name__
-        self._target = target
+        self._target = target if _is_stateful(target) else _Dict(target)
 
     def encode(self, tensors: TensorsToSave) -> Json:
         return tensors.encode(self._target.state_dict(), self.name)
@@ -87,6 +87,23 @@ class StatefulEntry:
                 "rank gets the lowest rank's value."
             )
         return plan
+
+
+class _Dict:
+    """Gives a plain dict the two methods. Loading replaces its items."""
+
+    def __init__(self, items: dict[Any, Any]) -> None:
+        # Loading into a state dict would change that copy, and leave its owner as it was.
+        if hasattr(items, "_metadata") or items.keys() >= {"state", "param_groups"}:
+            raise CheckpointError("pass the module or the optimizer itself, not its state_dict()")
+        self._items = items
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self._items)
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        self._items.clear()
+        self._items.update(state)
 
 
 class ModelEntry:
@@ -308,9 +325,15 @@ def _kind_of(target: Any) -> str:
         return "optimizer"
     if isinstance(target, Batches):
         return "batches"
-    if not all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict")):
-        raise CheckpointError(
-            f"a {type(target).__name__} has no state_dict and load_state_dict; pass the objects themselves, "
-            "and keep plain values in a small class that has those two methods"
-        )
-    return type(target).__name__
+    if _is_stateful(target):
+        return type(target).__name__
+    if isinstance(target, dict):
+        return "dict"
+    raise CheckpointError(
+        f"a {type(target).__name__} has no state_dict and load_state_dict; pass the objects themselves, "
+        "and keep plain values in a dict"
+    )
+
+
+def _is_stateful(target: Any) -> bool:
+    return all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict"))
