@@ -235,3 +235,14 @@ def test_exit_and_a_save_in_the_background(tmp_path, before, after, error, saved
     assert (done.returncode != 0) == (error is not None), done.stderr
     assert (error or "") in done.stderr
     assert names(folder) == (["oarlock-000001"] if saved else [])
+
+
+@pytest.mark.heavy
+def test_a_slow_save_in_the_background_outlasts_a_failure_on_another_rank(tmp_path):
+    slow = "os.fsync = lambda descriptor: time.sleep(8 * (os.environ['RANK'] == '1'))"
+    failure = "assert os.environ['RANK'] == '1', 'as planned'\ntorch.distributed.barrier()"
+    (tmp_path / "script.py").write_text(SLOW_SAVE.format(before=slow, after=failure))
+    command = [sys.executable, "-m", "oarlock", "run", "-n", "2", "script.py", "checkpoints"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "as planned" in done.stderr
+    assert names(tmp_path / "checkpoints") == ["oarlock-000001"]

@@ -5,6 +5,7 @@ import pickle
 import threading
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from oarlock.checkpoint.ranks import Exchange, waiting_for_ranks
 from oarlock.checkpoint.shards import bytes_of
 from oarlock.checkpoint.storage import Rejected
 from oarlock.errors import CheckpointError
+from oarlock.monitor import activity
 from oarlock.system import memory
 from oarlock.world import World, on_close
 
@@ -88,11 +90,15 @@ class Session:
         return self._buffer[:size]
 
     def start(self, write: Callable[[], None]) -> None:
+        saving = ExitStack()
+        saving.enter_context(activity.saving())  # After a failure, the launcher waits for it.
+
         def run() -> None:
-            try:
-                write()
-            except Exception as error:
-                self._error = error
+            with saving:
+                try:
+                    write()
+                except Exception as error:
+                    self._error = error
             self._written.set()
 
         self._written.clear()

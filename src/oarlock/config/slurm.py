@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 from oarlock.config.tables import excerpt
 from oarlock.errors import ConfigError
-from oarlock.system.slurm import node_address as node_address
 
 # Step ids from here up stand for the batch script and salloc's shell, which are not one task of many.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -67,6 +66,3 @@ def rendezvous_endpoint(environ: Mapping[str, str]) -> tuple[str, int] | None:
     )
     # Below the ports that Linux hands out by itself, and below PyTorch's customary 29400 and 29500.
     return hosts[0], 20000 + (job * 97 + step) % 9000
-
-
-meeting_place = rendezvous_endpoint

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from oarlock.errors import CollectiveError
 from oarlock.monitor import activity
 from oarlock.monitor.activity import Failure
-from oarlock.monitor.waits import odd_ones_out
+from oarlock.monitor.wait_graph import odd_ones_out
 from oarlock.monitor.wording import numbered
 from oarlock.shm.calls import Call
 

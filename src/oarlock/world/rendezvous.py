@@ -18,8 +18,7 @@ from oarlock.config.address import join_endpoint
 from oarlock.config.environment import FileRendezvous, Rendezvous, TcpRendezvous
 from oarlock.config.tables import show
 from oarlock.errors import CollectiveError, ConfigError
-from oarlock.monitor.activity import Wait, add_source, waiting
-from oarlock.monitor.waits import JOINING
+from oarlock.monitor.activity import JOINING, Wait, add_source, waiting
 from oarlock.system import network, slurm
 from oarlock.system.dns import without_dns
 
