@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from oarlock.checkpoint.ranks import Exchange, waiting_for_ranks
+from oarlock.checkpoint.ranks import ObjectExchange, waiting_for_ranks
 from oarlock.checkpoint.shards import bytes_of
 from oarlock.checkpoint.storage import Rejected
 from oarlock.errors import CheckpointError
@@ -23,7 +23,7 @@ from oarlock.world import World, on_close
 _GRACE_SECONDS = 30
 
 
-class _PrivateExchange(Exchange):
+class _PrivateExchange(ObjectExchange):
     """It is apart from the training's collectives, and outlives their groups."""
 
     def __init__(self, rank: int, size: int, on_gather: Callable[[], None]) -> None:
@@ -75,9 +75,9 @@ class Session:
         self._error: Exception | None = None
 
     @cached_property
-    def exchange(self) -> Exchange:
+    def exchange(self) -> ObjectExchange:
         rank, size = self.world.rank, self.world.size
-        return _PrivateExchange(rank, size, self._written.set) if size > 1 else Exchange()
+        return _PrivateExchange(rank, size, self._written.set) if size > 1 else ObjectExchange()
 
     def snapshot(self, tensors: list[torch.Tensor]) -> memoryview:
         """A copy of this rank's data file."""

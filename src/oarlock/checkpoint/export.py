@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from oarlock.checkpoint.loading import open_newest
 from oarlock.checkpoint.ranks import Ranks
-from oarlock.checkpoint.state import Saved
+from oarlock.checkpoint.state import SavedState
 from oarlock.checkpoint.tensors import TensorsToLoad
 from oarlock.errors import CheckpointError
 
@@ -29,7 +29,7 @@ def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]
         incoming = TensorsToLoad(reader, torch.device("cpu"))
         try:
             # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
-            state = incoming.decode(Saved(objects[model], None).joined())
+            state = incoming.decode(SavedState(objects[model], None).joined())
             done, total = 0, sum(read.box.nbytes for read in incoming.reads)
             for read in incoming.reads:
                 read.run(reader)

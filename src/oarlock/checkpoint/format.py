@@ -78,7 +78,7 @@ class _Version(msgspec.Struct):
     written_by: str = "a later release"
 
 
-class _Envelope(msgspec.Struct):
+class _ManifestFile(msgspec.Struct):
     version: int
     written_by: str
     crc32: int
@@ -91,7 +91,7 @@ def data_file_name(rank: int) -> str:
 
 def dumps(manifest: Manifest) -> bytes:
     contents = msgspec.json.encode(manifest)
-    envelope = _Envelope(VERSION, f"oarlock {__version__}", zlib.crc32(contents), msgspec.Raw(contents))
+    envelope = _ManifestFile(VERSION, f"oarlock {__version__}", zlib.crc32(contents), msgspec.Raw(contents))
     return msgspec.json.encode(envelope)
 
 
@@ -103,7 +103,7 @@ def loads(text: bytes, checkpoint: Path) -> Manifest:
         f"{__version__} reads only up to version {VERSION}; upgrade Oarlock"
     )
     try:
-        envelope = _decode(text, _Envelope, path)
+        envelope = _decode(text, _ManifestFile, path)
         if zlib.crc32(envelope.contents) != envelope.crc32:
             raise Damaged(f"{path} has been altered: its checksum is wrong")
         manifest = _decode(envelope.contents, Manifest, path)

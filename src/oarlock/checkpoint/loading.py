@@ -14,8 +14,8 @@ from oarlock.checkpoint import rng, storage
 from oarlock.checkpoint.background import session_of
 from oarlock.checkpoint.format import Damaged, Manifest, StoredLayout
 from oarlock.checkpoint.ranks import Ranks
-from oarlock.checkpoint.state import Entry, LoadPlan, Saved, entries_of
-from oarlock.checkpoint.storage import Reader, Rejected
+from oarlock.checkpoint.state import Entry, LoadPlan, SavedState, entries_of
+from oarlock.checkpoint.storage import CheckpointReader, Rejected
 from oarlock.checkpoint.tensors import TensorsToLoad
 from oarlock.errors import CheckpointError
 from oarlock.world import World, current_world
@@ -50,7 +50,7 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
     return True
 
 
-def _restore(entries: list[Entry], reader: Reader, world: World) -> list[str]:
+def _restore(entries: list[Entry], reader: CheckpointReader, world: World) -> list[str]:
     """Returns the warnings."""
     ranks = Ranks(world.rank, world.size, f"load {reader.path}")
     incoming = TensorsToLoad(reader, world.device)
@@ -67,7 +67,7 @@ def _restore(entries: list[Entry], reader: Reader, world: World) -> list[str]:
 
 
 @contextmanager
-def open_newest(path: Path, ranks: Ranks, rejected: Rejected) -> Iterator[Reader | None]:
+def open_newest(path: Path, ranks: Ranks, rejected: Rejected) -> Iterator[CheckpointReader | None]:
     """The newest checkpoint whose checksums hold. Those that it passes over are added to `rejected`."""
     faults: dict[Path, str] = {}
     while True:
@@ -77,7 +77,7 @@ def open_newest(path: Path, ranks: Ranks, rejected: Rejected) -> Iterator[Reader
         faults = {checkpoint: faults[checkpoint] for checkpoint in found if checkpoint in faults}
         if not (untried := [checkpoint for checkpoint in found if checkpoint not in faults]):
             break
-        with closing(Reader(untried[0])) as reader:
+        with closing(CheckpointReader(untried[0])) as reader:
             fault = ranks.agree(partial(_verify, reader, ranks), partial(_first_fault, reader.path, rejected))
             if fault is None:
                 if faults and ranks.rank == 0:
@@ -100,7 +100,7 @@ class _Fault(NamedTuple):
     message: str
 
 
-def _verify(reader: Reader, ranks: Ranks) -> _Fault | None:
+def _verify(reader: CheckpointReader, ranks: Ranks) -> _Fault | None:
     try:
         reader.verify(ranks.rank, ranks.size)
     except Damaged as error:
@@ -125,7 +125,7 @@ def _plan(entry: Entry, manifest: Manifest, incoming: TensorsToLoad, world: Worl
         held = [name for name in manifest.objects if name != rng.RngEntry.name]
         raise CheckpointError(f"it has no {entry.name}, only: {', '.join(held)}")
     own = stored.state_of_rank[world.rank] if manifest.layout == StoredLayout.of(world.runtime) else None
-    return entry.plan(Saved(stored, own), incoming)
+    return entry.plan(SavedState(stored, own), incoming)
 
 
 def _refuse_differences(of_ranks: list[dict[str, tuple[list[str], set[str]]]]) -> None:

@@ -28,7 +28,7 @@ def waiting_for_ranks(
     return waiting("checkpoint", range(size), call, missing) if missing else nullcontext()
 
 
-class Exchange:
+class ObjectExchange:
     """On the default group, where a `save` that only some ranks call is reported as a mismatch."""
 
     def gather(self, part: Any) -> list[Any]:
@@ -54,7 +54,7 @@ class Ranks:
     size: int
     purpose: str
     """Such as "save to ckpt", for messages."""
-    exchange: Exchange = field(default_factory=Exchange)
+    exchange: ObjectExchange = field(default_factory=ObjectExchange)
 
     def ask(self, work: Callable[[], Part], answer: Callable[[list[Part]], Sequence[Answer]]) -> Answer:
         """Every rank does its `work`. Rank 0 then makes of all the results an `answer` for each rank."""

@@ -9,7 +9,7 @@ import torch
 
 from oarlock.checkpoint import values
 from oarlock.checkpoint.shards import bytes_of
-from oarlock.checkpoint.state import LoadPlan, ModelEntry, Saved
+from oarlock.checkpoint.state import LoadPlan, ModelEntry, SavedState
 from oarlock.checkpoint.tensors import TensorsToLoad, TensorsToSave
 from oarlock.checkpoint.values import Json
 from oarlock.world import rng
@@ -54,7 +54,7 @@ class RngEntry:
         dropout = {model.name: model.state.random() for model in self._models}
         return tensors.encode(_state(self._device) | dropout, self.name)
 
-    def plan(self, saved: Saved, tensors: TensorsToLoad) -> LoadPlan:
+    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
         state = tensors.decode(saved.stored.states[saved.own or 0])
 
         def finish() -> None:

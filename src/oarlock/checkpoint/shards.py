@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.default_planner import create_default_local_sa
 from torch.distributed.tensor import DTensor
 
 from oarlock.checkpoint.format import StoredChunk, StoredTensor, data_file_name
-from oarlock.checkpoint.storage import Reader
+from oarlock.checkpoint.storage import CheckpointReader
 from oarlock.checkpoint.values import dtype_named, name_of
 from oarlock.errors import CheckpointError
 from oarlock.system import memory
@@ -93,7 +93,7 @@ class Read(NamedTuple):
     box: torch.Tensor
 
     @torch.no_grad()
-    def run(self, reader: Reader) -> None:
+    def run(self, reader: CheckpointReader) -> None:
         """Reads the rows that the box touches: straight into it, if it wants them just as they lie."""
         chunk, dtype, offsets, box = self
         shape = (*box.shape[:1], *chunk.shape[1:])

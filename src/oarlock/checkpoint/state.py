@@ -27,7 +27,7 @@ _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "di
 
 
 @dataclass
-class Saved:
+class SavedState:
     """An object in a checkpoint, as one rank sees it."""
 
     stored: StoredObject
@@ -49,7 +49,7 @@ class LoadPlan:
     differences: list[str] = field(default_factory=list)
     """Why it cannot be loaded."""
     unclaimed: set[str] = field(default_factory=set)
-    """Saved keys that this rank has no place for. That is a difference if it is so on every rank."""
+    """SavedState keys that this rank has no place for. That is a difference if it is so on every rank."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -59,7 +59,7 @@ class Entry(Protocol):
 
     def encode(self, tensors: TensorsToSave) -> Json: ...
 
-    def plan(self, saved: Saved, tensors: TensorsToLoad) -> LoadPlan:
+    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
         """Changes nothing."""
 
 
@@ -74,7 +74,7 @@ class StatefulEntry:
     def encode(self, tensors: TensorsToSave) -> Json:
         return tensors.encode(self._target.state_dict(), self.name)
 
-    def plan(self, saved: Saved, tensors: TensorsToLoad) -> LoadPlan:
+    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
         conflicts: list[str] = []
         node = saved.joined(self.name, conflicts) if saved.own is None else saved.stored.states[saved.own]
         state = tensors.decode(node, like=self._target.state_dict())
@@ -137,7 +137,7 @@ class ModelEntry:
                 items.append([key, {"type": "tensor", "name": name}])
         return values.mapping(items)
 
-    def plan(self, saved: Saved, tensors: TensorsToLoad) -> LoadPlan:
+    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
         nodes = values.entries(saved.joined())
         state = dict(self.state.tensors)
         plan = LoadPlan(lambda: self._hand_back(state), unclaimed=nodes.keys() - state.keys())
@@ -267,7 +267,7 @@ class OptimizerEntry:
             ]
         )
 
-    def plan(self, saved: Saved, tensors: TensorsToLoad) -> LoadPlan:
+    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
         if saved.stored.type != self.type:
             return LoadPlan(list, [f"it is {self.type}, and was {saved.stored.type} in the checkpoint"])
         parts = values.entries(saved.joined())

@@ -131,7 +131,7 @@ def discard(partial: Path) -> None:
         partial.rmdir()
 
 
-class Reader:
+class CheckpointReader:
     """Holds one checkpoint, so that another job's `save` cannot take it away in the middle of a load.
 
     A shared lock on the manifest keeps `prune` off it. Where there are no locks, and against `rm`, the open

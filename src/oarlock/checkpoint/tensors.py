@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from oarlock.checkpoint import values
 from oarlock.checkpoint.ranks import waiting_for_ranks
 from oarlock.checkpoint.shards import Read, bytes_of, reads_for
-from oarlock.checkpoint.storage import Reader
+from oarlock.checkpoint.storage import CheckpointReader
 from oarlock.checkpoint.values import Json
 from oarlock.errors import CheckpointError
 
@@ -51,7 +51,7 @@ class TensorsToSave:
 class TensorsToLoad:
     """Collects the reads that fill this rank's tensors. Nothing is overwritten until they are run."""
 
-    def __init__(self, reader: Reader, device: torch.device) -> None:
+    def __init__(self, reader: CheckpointReader, device: torch.device) -> None:
         self.stored = reader.manifest.tensors
         self._reader = reader
         self.reads: list[Read] = []

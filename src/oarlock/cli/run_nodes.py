@@ -10,7 +10,7 @@ from oarlock.cli.run_flags import grace, seconds
 from oarlock.config import ParallelConfig, slurm
 from oarlock.config.address import join_endpoint, parse_endpoint, parse_host
 from oarlock.config.environment import read_number
-from oarlock.config.schema import Collective
+from oarlock.config.schema import CollectiveConfig
 from oarlock.errors import ConfigError
 from oarlock.launch.protocol import LOOPBACK, Rendezvous
 from oarlock.system.network import is_loopback
@@ -88,7 +88,7 @@ def _endpoint(args: argparse.Namespace, backend: str) -> tuple[str, int | None]:
     return parse_host(args.master_addr or LOOPBACK, "--master-addr"), args.master_port
 
 
-def _take_config(args: argparse.Namespace, collective: Collective) -> None:
+def _take_config(args: argparse.Namespace, collective: CollectiveConfig) -> None:
     endpoint = join_endpoint(collective.host, collective.port)
     said = {
         "nnodes": ("num_nodes", (collective.num_nodes, collective.num_nodes)),

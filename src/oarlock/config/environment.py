@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 
 from oarlock.config import slurm
 from oarlock.config.address import parse_host, parse_port
-from oarlock.config.schema import Collective
+from oarlock.config.schema import CollectiveConfig
 from oarlock.config.tables import excerpt
 from oarlock.errors import ConfigError
 
@@ -134,12 +134,12 @@ class FileRendezvous:
     path: str
 
 
-Rendezvous = TcpRendezvous | FileRendezvous
+StoreRendezvous = TcpRendezvous | FileRendezvous
 
 
 def find_rendezvous(
-    environ: Mapping[str, str], variables: RankVariables, collective: Collective | None
-) -> Rendezvous:
+    environ: Mapping[str, str], variables: RankVariables, collective: CollectiveConfig | None
+) -> StoreRendezvous:
     prefix = "PET_" if variables.scheduler == "kubeflow" and not environ.get("MASTER_ADDR") else ""
     host_text, port_text = (environ.get(f"{prefix}MASTER_{part}", "").strip() for part in ("ADDR", "PORT"))
     host = parse_host(host_text, f"{prefix}MASTER_ADDR") if host_text else None

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from oarlock.config.environment import Number, RankVariables, Rendezvous, find_rendezvous, read_rank_variables
+from oarlock.config.environment import (
+    Number,
+    RankVariables,
+    StoreRendezvous,
+    find_rendezvous,
+    read_rank_variables,
+)
 from oarlock.config.schema import ParallelConfig
 from oarlock.config.topology import AXES, Topology
 from oarlock.errors import ConfigError
@@ -29,7 +35,7 @@ class Runtime:
         local_rank: int = 0,
         local_world_size: int | None = None,
         scheduler: str | None = None,
-        rendezvous: Rendezvous | None = None,
+        rendezvous: StoreRendezvous | None = None,
         started: bool = True,
     ) -> None:
         self.config, self.mode, self.collective = config, config.mode, config.collective

@@ -45,7 +45,7 @@ class PipelineConfig(Table):
 
 
 @dataclass(frozen=True)
-class Collective:
+class CollectiveConfig:
     """The four `collective_` keys: the rendezvous of a job's nodes."""
 
     num_nodes: int
@@ -98,7 +98,7 @@ class ParallelConfig(Table):
         return cls(**cls._arguments(settings), _settings=settings)
 
     @property
-    def collective(self) -> Collective | None:
+    def collective(self) -> CollectiveConfig | None:
         missing = [key for key in _COLLECTIVE_KEYS if self.value_of(key) is None]
         if missing == _COLLECTIVE_KEYS:
             return None
@@ -108,7 +108,7 @@ class ParallelConfig(Table):
             raise ConfigError(f"{given} also needs {absent}; set all four collective keys, or none")
         nodes, endpoint, node, port = map(self.value_of, _COLLECTIVE_KEYS)
         _, about_endpoint, about_node, about_port = map(self._quote, _COLLECTIVE_KEYS)
-        return Collective(
+        return CollectiveConfig(
             nodes,
             *parse_endpoint(endpoint, about_endpoint),
             *parse_address(node, about_node),

@@ -18,7 +18,7 @@ from oarlock.transport.arguments import REDUCTIONS, Request, Staging, Translator
 from oarlock.transport.failures import is_ours
 from oarlock.transport.interface import DTYPE_CODES, Collective, NeedsGloo, Transport
 from oarlock.transport.single_host import SingleHost
-from oarlock.transport.work import Completer, StagedReceive, Work, seconds_of
+from oarlock.transport.work import Completer, StagedReceive, TransportWork, seconds_of
 
 DRAIN_SECONDS = 1.0
 """At teardown, how long an operation that nobody waited for may stand still before it is dropped."""
@@ -56,7 +56,7 @@ class ShmProcessGroup(dist.ProcessGroup):
         self.transport = transport
         self._stock, self._rank_and_size = stock, (stock.rank(), stock.size())
         self._completer = Completer(transport)
-        self._done = Work(self._completer, None, [])
+        self._done = TransportWork(self._completer, None, [])
         self._unordered: list[dist.Work] = []
         self._shortcut = transport.engine.collective if isinstance(transport, SingleHost) else None
 
@@ -110,13 +110,13 @@ class ShmProcessGroup(dist.ProcessGroup):
             behind = self._unordered = [work for work in self._unordered if not work.is_completed()]
         if not block:
             timeout = None if op is None else seconds_of(opts.timeout)
-            work = Work(self._completer, op, outputs, staging, timeout=timeout, behind=behind)
+            work = TransportWork(self._completer, op, outputs, staging, timeout=timeout, behind=behind)
             return self._note_unordered(work) if staging else work
         if op is not None:
             self._finish(op, opts)
         if staging:
             staging.copy_back()
-        return Work(self._completer, None, [], behind=behind) if behind else self._done
+        return TransportWork(self._completer, None, [], behind=behind) if behind else self._done
 
     def _start(self, collectives: list[Collective], block: bool) -> Any:
         """Returns the handle of the last, which ends after the others."""
@@ -167,7 +167,7 @@ class ShmProcessGroup(dist.ProcessGroup):
             on_end = compat.begin_async_range(f"gloo:{name}", tensor)
         elif op is None and kind == calls.SEND:
             return self._done
-        return Work(self._completer, op, tensors, staging, peer=peer, on_end=on_end)
+        return TransportWork(self._completer, op, tensors, staging, peer=peer, on_end=on_end)
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> dist.Work:
         return self._message(calls.SEND, tensors, dstRank, tag)
@@ -226,6 +226,10 @@ for _kind, _options, _translate in _METHODS:
         if hasattr(dist.ProcessGroup, _name):
             setattr(ShmProcessGroup, _name, _method(_name, _kind, _options, _translate))
 
-for _member in (*vars(ShmProcessGroup).values(), *vars(Work).values(), *vars(StagedReceive).values()):
+for _member in (
+    *vars(ShmProcessGroup).values(),
+    *vars(TransportWork).values(),
+    *vars(StagedReceive).values(),
+):
     if isinstance(_member, FunctionType):
         compat.hide_from_dynamo(_member)

@@ -25,7 +25,7 @@ def seconds_of(timeout: timedelta | None) -> float | None:
     return max(timeout.total_seconds(), 0) or None if timeout else None
 
 
-class Work(dist.Work):
+class TransportWork(dist.Work):
     """`op` is the transport's handle, or None if it has already succeeded.
 
     `peer` is a message's. The work ends only after those in `behind` have.
@@ -192,7 +192,7 @@ class Completer:
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
+        self._works: queue.SimpleQueue[tuple[TransportWork, bool] | None] = queue.SimpleQueue()
         self._urgent = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.RLock()
@@ -201,7 +201,7 @@ class Completer:
     def wake(self) -> None:
         self._urgent.set()
 
-    def take(self, work: Work, in_order: bool, urgent: bool = True) -> None:
+    def take(self, work: TransportWork, in_order: bool, urgent: bool = True) -> None:
         """A work that is not `urgent` will probably be ended by its caller, whom we would only disturb."""
         # A future's callback runs in our thread, and may wait there for a future of its own.
         if self._stopped or threading.current_thread() is self._thread:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from oarlock.config import Runtime
 from oarlock.config.address import join_endpoint
-from oarlock.config.environment import FileRendezvous, Rendezvous, TcpRendezvous
+from oarlock.config.environment import FileRendezvous, StoreRendezvous, TcpRendezvous
 from oarlock.config.tables import show
 from oarlock.errors import CollectiveError, ConfigError
 from oarlock.monitor.activity import JOINING, Wait, add_source, waiting
@@ -24,7 +24,7 @@ from oarlock.system.dns import without_dns
 
 # Kept until exit. Were rank 0 to stop serving at close(), a faster rank's next init() could reach the
 # old server, and a slower rank could lose it in the middle of this one.
-_opened: dict[tuple[int, Rendezvous], dist.Store] = {}
+_opened: dict[tuple[int, StoreRendezvous], dist.Store] = {}
 
 _joining: list[Wait] = []
 add_source(_joining.copy)
@@ -46,7 +46,7 @@ def job_store(runtime: Runtime, given: dist.Store | None, timeout: timedelta) ->
     return dist.PrefixStore(f"{prefix}/{count}", given)
 
 
-def _open(rendezvous: Rendezvous, runtime: Runtime, timeout: timedelta) -> dist.Store:
+def _open(rendezvous: StoreRendezvous, runtime: Runtime, timeout: timedelta) -> dist.Store:
     if isinstance(rendezvous, FileRendezvous):
         return dist.FileStore(rendezvous.path)
     host = slurm.node_address(rendezvous.host) if runtime.scheduler else rendezvous.host
