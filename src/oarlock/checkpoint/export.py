@@ -1,6 +1,7 @@
 """A checkpoint's weights as one ordinary safetensors file."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from oarlock.checkpoint import values
 from oarlock.checkpoint.loading import open_newest
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.state import SavedState
@@ -27,9 +29,16 @@ def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]
         if model not in objects:
             raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(objects)}")
         incoming = TensorsToLoad(reader, torch.device("cpu"))
+        nodes = values.entries(SavedState(objects[model], None).joined())
+        stored = [[key, node] for key, node in nodes.items() if not values.is_frozen(node)]
+        if len(stored) < len(nodes):
+            left_out = len(nodes) - len(stored)
+            warnings.warn(
+                f"saved with trainable_only=True, so {left_out} frozen tensors are absent", stacklevel=1
+            )
         try:
             # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
-            state = incoming.decode(SavedState(objects[model], None).joined())
+            state = incoming.decode(values.mapping(stored))
             done, total = 0, sum(read.box.nbytes for read in incoming.reads)
             for read in incoming.reads:
                 read.run(reader)

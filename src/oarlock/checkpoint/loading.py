@@ -6,28 +6,30 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from oarlock.checkpoint import rng, storage
+from oarlock.checkpoint import frozen, rng, safetensors, storage
 from oarlock.checkpoint.background import session_of
 from oarlock.checkpoint.format import Damaged, Manifest, StoredLayout
+from oarlock.checkpoint.objects import entries_of
 from oarlock.checkpoint.ranks import Ranks
-from oarlock.checkpoint.state import Entry, LoadPlan, SavedState, entries_of
+from oarlock.checkpoint.state import Entry, LoadPlan, SavedState
 from oarlock.checkpoint.storage import CheckpointReader, Rejected
 from oarlock.checkpoint.tensors import TensorsToLoad
+from oarlock.config.tables import excerpt
 from oarlock.errors import CheckpointError
 from oarlock.world import World, current_world
 
 _DIFFERENCES_SHOWN = 20
 
 
-def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> bool:
+def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False, strict: bool = True) -> bool:
     """Restores `objects` and the RNG state from the newest whole checkpoint. Every rank calls it.
 
-    `path` is the folder given to `save`, or one checkpoint in it. Returns False if there is none and
-    `missing_ok` is set. Checkpoints that are all damaged are an error even then.
+    `path` is the folder given to `save`, one checkpoint in it, or a model's safetensors file or folder.
+    Returns False if there is no checkpoint and `missing_ok` is set. Checkpoints that are all damaged are an
+    error even then. With `strict=False`, what does not fit is left as it is, and a warning lists it.
     """
     world = current_world()
     session = session_of(world)
@@ -35,35 +37,47 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
     ranks = Ranks(world.rank, world.size, f"load {path}")
     entries, models = ranks.each(lambda: entries_of(objects))
     in_sync = ranks.agree(lambda: rng.fingerprints(world.device), rng.in_sync)
-    with open_newest(storage.checked_path(path), ranks, session.rejected) as reader:
+    source = storage.checked_path(path)
+    files = ranks.agree(list, lambda _: safetensors.files_of(source, in_folder=not missing_ok))
+    opened = (
+        safetensors.opened(source, files, ranks) if files else open_newest(source, ranks, session.rejected)
+    )
+    with opened as reader:
         if reader is None:
             if missing_ok:
                 return False
             raise CheckpointError(f"there is no checkpoint in {path}; pass missing_ok=True to start afresh")
-        held = [name for name in reader.manifest.objects if name != rng.RngEntry.name]
         # To take only the weights out of a checkpoint is to start a new run, with randomness of its own.
-        if len(entries) > len(models) or len(entries) == len(held):
+        held = reader.manifest.objects
+        if rng.RngEntry.name in held and (len(entries) > len(models) or len(entries) == len(held) - 1):
             entries.append(rng.RngEntry(models, world.device, in_sync))
-        notes = _restore(entries, reader, world)
+        notes = _restore(entries, reader, world, strict)
     for note in notes if world.is_primary else ():
         warnings.warn(note, stacklevel=2)
     return True
 
 
-def _restore(entries: list[Entry], reader: CheckpointReader, world: World) -> list[str]:
+def _restore(entries: list[Entry], reader: CheckpointReader, world: World, strict: bool) -> list[str]:
     """Returns the warnings."""
     ranks = Ranks(world.rank, world.size, f"load {reader.path}")
     incoming = TensorsToLoad(reader, world.device)
-    plans = ranks.each(
-        lambda: {entry.name: _plan(entry, reader.manifest, incoming, world) for entry in entries}
+    if names := frozen.names_in(reader.manifest):
+        incoming.checksums = frozen.checksums(ranks, lambda: frozen.tensors_named(names, entries))
+    plans = ranks.each(lambda: {e.name: _plan(e, reader.manifest, incoming, world, strict) for e in entries})
+    notes = ranks.agree(
+        lambda: {name: replace(plan, finish=list) for name, plan in plans.items()}, partial(_judge, strict)
     )
-    ranks.agree(
-        lambda: {name: (p.differences, p.unclaimed) for name, p in plans.items()}, _refuse_differences
-    )
+
+    def read_all() -> None:
+        progress = ranks.progress(f"loading {reader.path}", sum(read.box.nbytes for read in incoming.reads))
+        for read in incoming.reads:
+            read.run(reader)
+            progress(read.box.nbytes)
+
     ranks = replace(ranks, purpose=f"finish loading {reader.path}, so the objects are partly overwritten")
-    ranks.each(lambda: [read.run(reader) for read in incoming.reads])
+    ranks.each(read_all)
     ranks.each(lambda: [plan.finish() for plan in plans.values()])
-    return [message for plan in plans.values() for message in plan.warnings]
+    return notes
 
 
 @contextmanager
@@ -102,7 +116,7 @@ class _Fault(NamedTuple):
 
 def _verify(reader: CheckpointReader, ranks: Ranks) -> _Fault | None:
     try:
-        reader.verify(ranks.rank, ranks.size)
+        reader.verify(ranks)
     except Damaged as error:
         return _Fault("damaged" if reader.path.is_dir() else "absent", str(error))
     except OSError as error:
@@ -120,20 +134,29 @@ def _first_fault(checkpoint: Path, rejected: Rejected, of_ranks: list[_Fault | N
     return faults[0].message if faults else None
 
 
-def _plan(entry: Entry, manifest: Manifest, incoming: TensorsToLoad, world: World) -> LoadPlan:
+def _plan(entry: Entry, manifest: Manifest, incoming: TensorsToLoad, world: World, strict: bool) -> LoadPlan:
     if (stored := manifest.objects.get(entry.name)) is None:
         held = [name for name in manifest.objects if name != rng.RngEntry.name]
-        raise CheckpointError(f"it has no {entry.name}, only: {', '.join(held)}")
+        if strict:
+            raise CheckpointError(f"it has no {entry.name}, only: {', '.join(held)}")
+        return LoadPlan(list, ["it is not in the checkpoint"])
     own = stored.state_of_rank[world.rank] if manifest.layout == StoredLayout.of(world.runtime) else None
     return entry.plan(SavedState(stored, own), incoming)
 
 
-def _refuse_differences(of_ranks: list[dict[str, tuple[list[str], set[str]]]]) -> None:
+def _judge(strict: bool, of_ranks: list[dict[str, LoadPlan]]) -> list[str]:
+    """Refuses what differs on any rank, or adds it to the warnings."""
+    notes: list[str] = []
     for name in of_ranks[0]:
-        differences, unclaimed = zip(*(of_rank[name] for of_rank in of_ranks), strict=True)
-        lines = list(dict.fromkeys(chain(*differences)))
-        lines += [f"{key} is only in the checkpoint" for key in sorted(set.intersection(*unclaimed))]
-        if len(lines) > _DIFFERENCES_SHOWN:
-            lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"]
-        if lines:
+        plans = [of_rank[name] for of_rank in of_ranks]
+        notes += dict.fromkeys(note for plan in plans for note in plan.warnings)
+        lines = list(dict.fromkeys(line for plan in plans for line in plan.differences))
+        unclaimed = set.intersection(*(plan.unclaimed for plan in plans))
+        lines += [f"{excerpt(key, 300)} is only in the checkpoint" for key in sorted(unclaimed)]
+        if lines and not strict:
+            notes.append("\n  ".join([f"load(strict=False) left out what differs in the {name}:", *lines]))
+        elif lines:
+            if len(lines) > _DIFFERENCES_SHOWN:
+                lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"]
             raise CheckpointError("\n  ".join([f"the {name} differs, so nothing was loaded:", *lines]))
+    return notes

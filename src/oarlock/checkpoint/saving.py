@@ -9,23 +9,30 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from oarlock.checkpoint import shards, storage
+from oarlock.checkpoint import frozen, shards, storage
 from oarlock.checkpoint.background import session_of
 from oarlock.checkpoint.format import Manifest, StoredFile, StoredLayout, StoredObject, data_file_name
+from oarlock.checkpoint.objects import entries_of
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.rng import RngEntry
-from oarlock.checkpoint.state import entries_of
 from oarlock.checkpoint.tensors import TensorsToSave
 from oarlock.errors import CheckpointError
 from oarlock.world import current_world
 
 
-def save(path: str | os.PathLike[str], *objects: Any, keep: int | None = 2, wait: bool = True) -> Path:
+def save(
+    path: str | os.PathLike[str],
+    *objects: Any,
+    keep: int | None = 2,
+    wait: bool = True,
+    trainable_only: bool = False,
+) -> Path:
     """Adds a checkpoint of `objects` and the RNG state to the folder `path`. Every rank calls it.
 
     Returns the checkpoint's path. Once it is safe on disk, all but the newest `keep` are deleted; None keeps
     all. With `wait=False` it is written in the background from a copy; the next `save` or `load`, or the end
-    of the job, waits for that and raises its error.
+    of the job, waits for that and raises its error. With `trainable_only`, frozen parameters are stored only
+    as checksums, and `load` needs a model that has them already.
     """
     world = current_world()
     session = session_of(world)
@@ -36,6 +43,8 @@ def save(path: str | os.PathLike[str], *objects: Any, keep: int | None = 2, wait
     folder = storage.checked_path(path).absolute()
     manifest = Manifest(StoredLayout.of(world.runtime), {}, {}, {})  # only rank 0 fills it in
     outgoing = TensorsToSave(alone=world.size == 1)
+    if trainable_only:
+        outgoing.checksums = frozen.checksums(ranks, lambda: frozen.parameters_of(objects))
     with torch.no_grad():
         name, mine = ranks.ask(
             lambda: _offer(objects, outgoing, world.device), lambda offers: _assign(offers, manifest, folder)

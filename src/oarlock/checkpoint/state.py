@@ -1,11 +1,10 @@
-"""How each kind of object becomes a stored state, and how a stored state gets back into it."""
+"""How a model, or any object with a `state_dict`, becomes a stored state, and gets it back."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -17,13 +16,11 @@ from oarlock.checkpoint import values
 from oarlock.checkpoint.format import StoredObject
 from oarlock.checkpoint.tensors import TensorsToLoad, TensorsToSave
 from oarlock.checkpoint.values import Json
+from oarlock.config.tables import excerpt
 from oarlock.data import Batches, position_in
 from oarlock.errors import CheckpointError
 from oarlock.parallel.model import ParallelModel
 from oarlock.parallel.state import state_of
-
-# These say which parameters a group has here and how this device computes, not what is computed.
-_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 @dataclass
@@ -47,7 +44,7 @@ class LoadPlan:
     finish: Callable[[], object]
     """To be called once the tensors have been read."""
     differences: list[str] = field(default_factory=list)
-    """Why it cannot be loaded."""
+    """What does not fit. `finish` leaves those parts as they are."""
     unclaimed: set[str] = field(default_factory=set)
     """SavedState keys that this rank has no place for. That is a difference if it is so on every rank."""
     warnings: list[str] = field(default_factory=list)
@@ -69,7 +66,7 @@ class StatefulEntry:
     def __init__(self, name: str, target: Any) -> None:
         self.name = name
         self.type = type(target).__name__
-        self._target = target if _is_stateful(target) else _Dict(target)
+        self._target = target if is_stateful(target) else _Dict(target)
 
     def encode(self, tensors: TensorsToSave) -> Json:
         return tensors.encode(self._target.state_dict(), self.name)
@@ -118,6 +115,8 @@ class ModelEntry:
         """Whether ranks that hold the same parameter are sure to agree on its values."""
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
         self.state = state_of(self._model)
+        self.left: set[int] = set()
+        """After `plan`, the ids of the tensors that the checkpoint has no values for."""
         meta = self.state.shapes.keys() - self.state.tensors.keys()
         if meta and not isinstance(model, ParallelModel):
             raise CheckpointError(
@@ -130,7 +129,9 @@ class ModelEntry:
         items = []
         for key, value in self.state.tensors.items():
             where = f"{self.name}/{self.state.aliases.get(key, key)}"
-            if _is_extra_state(key, value):
+            if checksum := tensors.checksums.get(f"{self.name}/{key}"):
+                items.append([key, {"type": "frozen", "checksum": checksum}])
+            elif _is_extra_state(key, value):
                 items.append([key, tensors.encode(value, where)])
             else:
                 name = tensors.add(where, value, synced=self.synced and id(value) in parameters)
@@ -141,19 +142,37 @@ class ModelEntry:
         nodes = values.entries(saved.joined())
         state = dict(self.state.tensors)
         plan = LoadPlan(lambda: self._hand_back(state), unclaimed=nodes.keys() - state.keys())
+        if nodes and self.state.shapes and not nodes.keys() & self.state.shapes.keys():
+            raise CheckpointError(
+                f"the {self.name} differs in every key: it has {min(self.state.shapes)}, for one, and the "
+                f"checkpoint has {excerpt(min(nodes))}"
+            )
+        # Tied keys load from the first that is stored: Hugging Face's files have only one of them.
+        sources: dict[str, str] = {}
+        for key in filter(nodes.__contains__, self.state.tensors):
+            sources.setdefault(self.state.aliases.get(key, key), key)
         reshaped = {}
         for key, value in self.state.tensors.items():
-            first = self.state.aliases.get(key, key)
-            if key not in nodes:
+            source = sources.get(self.state.aliases.get(key, key))
+            if source is None:
                 plan.differences.append(f"{key} is not in the checkpoint")
+                self.left.add(id(value))
+            elif key not in nodes:
+                continue
+            elif values.is_frozen(nodes[key]):
+                if nodes[key]["checksum"] != tensors.checksums[f"{self.name}/{key}"]:
+                    plan.differences.append(
+                        f"{key} was frozen and not saved, and now has other values; load the same base first"
+                    )
             elif _is_extra_state(key, value):
                 state[key] = tensors.decode(nodes[key], like=value)
             elif (shape := tensors.stored[nodes[key]["name"]].shape) != list(value.shape):
                 reshaped[key] = f"{key} has shape {list(value.shape)}, and {shape} in the checkpoint"
-            elif first == key:
+                self.left.add(id(value))
+            elif source == key:
                 tensors.into(nodes[key], value)
-            elif first in nodes and nodes[first] != nodes[key]:
-                plan.differences.append(f"{key} is tied to {first}, and was not in the checkpoint")
+            elif not tensors.are_equal(nodes[source], nodes[key]):
+                plan.differences.append(f"{key} is tied to {source}, and was not in the checkpoint")
         buffers = [key for key in reshaped if not isinstance(state[key], nn.Parameter | DTensor)]
         resized = self._accepted({key: tensors.read_now(nodes[key], state[key].device) for key in buffers})
         state |= resized
@@ -198,142 +217,5 @@ def _is_extra_state(key: str, value: object) -> bool:
     return key.rpartition(".")[2] == "_extra_state" or not isinstance(value, torch.Tensor)
 
 
-class _NamedParameter(NamedTuple):
-    name: str
-    key: int
-    """In the optimizer's state dict."""
-    parameter: torch.Tensor
-    synced: bool
-
-
-class _ParamGroup(NamedTuple):
-    packed: dict[str, Any]
-    """As in the optimizer's state dict."""
-    members: list[_NamedParameter]
-
-
-class OptimizerEntry:
-    """State and options by parameter name, so that any rank can claim them."""
-
-    def __init__(self, name: str, optimizer: torch.optim.Optimizer, models: Sequence[ModelEntry]) -> None:
-        if not models:
-            raise CheckpointError("an optimizer's state goes by its parameters' names, so pass the model too")
-        self.name = name
-        self.type = type(optimizer).__name__
-        self._optimizer = optimizer
-        self._present = optimizer.state_dict()
-        self._groups = self._name_groups(models)
-
-    def _name_groups(self, models: Sequence[ModelEntry]) -> list[_ParamGroup]:
-        known = {
-            id(parameter): (key if model is models[0] else f"{model.name}/{key}", model.synced)
-            for model in reversed(models)
-            for key, parameter in model.state.parameters.items()
-        }
-        groups = []
-        outside = 0
-        for live, packed in zip(self._optimizer.param_groups, self._present["param_groups"], strict=True):
-            groups.append(_ParamGroup(packed, []))
-            for parameter, index in zip(live["params"], packed["params"], strict=True):
-                if id(parameter) in known:
-                    name, synced = known[id(parameter)]
-                elif parameter.is_meta:
-                    continue  # another pipeline stage's
-                else:
-                    name, synced = f"(parameter {outside} outside the models)", False
-                    outside += 1
-                groups[-1].members.append(_NamedParameter(name, index, parameter, synced))
-        return groups
-
-    def encode(self, tensors: TensorsToSave) -> Json:
-        groups, options, states = [], [], []
-        for packed, members in self._groups:
-            shared = {key: value for key, value in packed.items() if key not in _LOCAL_OPTIONS}
-            groups.append(tensors.encode(shared, f"{self.name}/options"))
-            for member in members:
-                options.append([member.name, groups[-1]])
-                if (state := self._present["state"].get(member.key)) is not None:
-                    where = f"{self.name}/{member.name}"
-                    states.append([member.name, tensors.encode(state, where, synced=member.synced)])
-        # Some optimizers keep more: at the top of their state dict, or in "state" under a key of their own.
-        top = {key: value for key, value in self._present.items() if key not in ("state", "param_groups")}
-        loose = {key: value for key, value in self._present["state"].items() if not isinstance(key, int)}
-        return values.mapping(
-            [
-                ["groups", groups],
-                ["options", values.mapping(options)],
-                ["state", values.mapping(states)],
-                ["rest", tensors.encode([top, loose], self.name)],
-            ]
-        )
-
-    def plan(self, saved: SavedState, tensors: TensorsToLoad) -> LoadPlan:
-        if saved.stored.type != self.type:
-            return LoadPlan(list, [f"it is {self.type}, and was {saved.stored.type} in the checkpoint"])
-        parts = values.entries(saved.joined())
-        options, states = values.entries(parts["options"]), values.entries(parts["state"])
-        top, state = tensors.decode(parts["rest"])
-        groups: list[dict[str, Any]] = []
-        plan = LoadPlan(
-            lambda: self._optimizer.load_state_dict({**top, "state": state, "param_groups": groups}),
-            unclaimed=options.keys() - {member.name for _, members in self._groups for member in members},
-        )
-        for number, (packed, members) in enumerate(self._groups):
-            plan.differences += [
-                f"{m.name} is not in the checkpoint" for m in members if m.name not in options
-            ]
-            names = [member.name for member in members if member.name in options]
-            if other := next((name for name in names if options[name] != options[names[0]]), None):
-                plan.differences.append(
-                    f"{names[0]} and {other} are in one group, and were not in the checkpoint"
-                )
-            # A group may be empty on this stage. Its options still matter to a scheduler.
-            found = [options[names[0]]] if names else parts["groups"][number : number + 1]
-            groups.append({**packed, **(tensors.decode(found[0]) if found else {})})
-            for member in members:
-                if member.name in states:
-                    present = self._present["state"].get(member.key)
-                    state[member.key] = tensors.decode_for_parameter(
-                        states[member.name], present, member.parameter
-                    )
-        return plan
-
-
-def entries_of(objects: Sequence[Any]) -> tuple[list[Entry], list[ModelEntry]]:
-    """An entry for each object, and those of them that are models. Only the order within a kind matters."""
-    if not objects:
-        raise CheckpointError("no objects were given; pass the model, the optimizer and so on after the path")
-    seen: Counter[str] = Counter()
-    named = {}
-    for target in objects:
-        kind = _kind_of(target)
-        seen[kind] += 1
-        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = kind, target
-    models = [ModelEntry(name, target) for name, (kind, target) in named.items() if kind == "model"]
-    others: list[Entry] = [
-        OptimizerEntry(name, target, models) if kind == "optimizer" else StatefulEntry(name, target)
-        for name, (kind, target) in named.items()
-        if kind != "model"
-    ]
-    return [*models, *others], models
-
-
-def _kind_of(target: Any) -> str:
-    if isinstance(target, ParallelModel | nn.Module):
-        return "model"
-    if isinstance(target, torch.optim.Optimizer):
-        return "optimizer"
-    if isinstance(target, Batches):
-        return "batches"
-    if _is_stateful(target):
-        return type(target).__name__
-    if isinstance(target, dict):
-        return "dict"
-    raise CheckpointError(
-        f"a {type(target).__name__} has no state_dict and load_state_dict; pass the objects themselves, "
-        "and keep plain values in a dict"
-    )
-
-
-def _is_stateful(target: Any) -> bool:
+def is_stateful(target: Any) -> bool:
     return all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict"))

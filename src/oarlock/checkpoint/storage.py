@@ -17,6 +17,7 @@ from pathlib import Path
 
 from oarlock.checkpoint import format
 from oarlock.checkpoint.format import MANIFEST_NAME, Damaged, Manifest, StoredFile, data_file_name
+from oarlock.checkpoint.ranks import Ranks
 from oarlock.errors import CheckpointError
 
 _PARTIAL = ".partial"
@@ -145,18 +146,21 @@ class CheckpointReader:
         self._files: dict[str, BufferedReader] = {}
         self._most_open = max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
-    def verify(self, rank: int, size: int) -> None:
+    def verify(self, ranks: Ranks) -> None:
         """Reads the manifest, and checks this rank's share of the data files."""
         with contextlib.suppress(OSError):
             fcntl.flock(self.open(MANIFEST_NAME), fcntl.LOCK_SH | fcntl.LOCK_NB)
         self.manifest = format.loads(self.open(MANIFEST_NAME).read(), self.path)
         piece = memoryview(bytearray(_PIECE_BYTES))
-        for name, expected in list(self.manifest.files.items())[rank::size]:
+        share = list(self.manifest.files.items())[ranks.rank :: ranks.size]
+        progress = ranks.progress(f"verifying {self.path}", sum(expected.size for _, expected in share))
+        for name, expected in share:
             file, crc = self.open(name), 0
             if (actual := os.fstat(file.fileno()).st_size) != expected.size:
                 raise Damaged(f"{file.name} has {actual:,} bytes and should have {expected.size:,}")
             while count := file.readinto(piece):
                 crc = zlib.crc32(piece[:count], crc)
+                progress(count)
             if crc != expected.crc32:
                 raise Damaged(f"{file.name} has been altered: its checksum is wrong")
 

@@ -22,6 +22,8 @@ class TensorsToSave:
 
     def __init__(self, alone: bool) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.checksums: dict[str, str] = {}
+        """Of the frozen parameters to leave out."""
         self._alone = alone
 
     def add(self, where: str, tensor: torch.Tensor, *, synced: bool = False) -> str:
@@ -55,6 +57,8 @@ class TensorsToLoad:
         self.stored = reader.manifest.tensors
         self._reader = reader
         self.reads: list[Read] = []
+        self.checksums: dict[str, str] = {}
+        """Of the present values of the parameters that the checkpoint left out."""
         self._device = device
 
     def decode(self, node: Json, like: Any = None) -> Any:
@@ -93,6 +97,10 @@ class TensorsToLoad:
         for read in reads_for(self.stored[node["name"]], tensor):
             read.run(self._reader)
         return tensor
+
+    def are_equal(self, node: Json, other: Json) -> bool:
+        cpu = torch.device("cpu")
+        return node == other or torch.equal(self.read_now(node, cpu), self.read_now(other, cpu))
 
     def _describe(self, node: Json) -> tuple[torch.Size, torch.dtype]:
         entry = self.stored[node["name"]]

@@ -158,6 +158,11 @@ def entries(node: Json) -> dict[str, Json]:
     return dict(node["items"])
 
 
+def is_frozen(node: Json) -> bool:
+    """Whether it is a parameter of which only a checksum is stored."""
+    return isinstance(node, dict) and node["type"] == "frozen"
+
+
 def merge(nodes: Sequence[Json], where: str, conflicts: list[str]) -> Json:
     """Joins ranks' mappings by key. Where values differ the first wins, and `conflicts` gets the place."""
     first = nodes[0]

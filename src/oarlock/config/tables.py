@@ -20,7 +20,6 @@ Settings = dict[str, Any]
 MAX_KEY_PARTS = 1000
 MAX_DIGITS = 100
 _MAX_TEXT = 1000
-_MAX_QUOTED = 80
 
 TOO_MANY_PARTS = f"a key has more than {MAX_KEY_PARTS:,} parts, which is the limit"
 TOO_MANY_DIGITS = f"a number has more than {MAX_DIGITS} digits, which is the limit"
@@ -86,10 +85,10 @@ class Table:
         return attrgetter(key)(self)
 
 
-def excerpt(text: str) -> str:
+def excerpt(text: str, most: int = 80) -> str:
     """A user's text as a message may hold it: short, on one line, and with no codes for the terminal."""
-    start = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:_MAX_QUOTED])
-    return start + "..." * (len(text) > _MAX_QUOTED)
+    start = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:most])
+    return start + "..." * (len(text) > most)
 
 
 def show(value: object) -> str:
