@@ -91,7 +91,8 @@ def resume(world):
     [(4, SAVED_UNDER), (1, {}), (3, {"mode": "fsdp"}), (2, {"tensor": {"size": 2}})],
     ids=["the same layout", "one process", "fsdp", "tensor"],
 )
-def test_it_resumes_to_the_stored_values(ranks, config):
+def test_it_resumes_to_the_stored_values(monkeypatch, ranks, config):
+    monkeypatch.setenv("OARLOCK_PRELOAD", "oarlock.checkpoint")
     expected = json.loads((FIXTURE / "expected.json").read_text())
     actual = joined(oarlock.spawn(resume, ranks, config=config, timeout=150))
     assert actual["rows"] == expected["rows"]

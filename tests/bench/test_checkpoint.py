@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from oarlock.cli.main import main
 
 
+@pytest.mark.heavy
 def test_it_measures_both_sides_and_leaves_no_files(tmp_path, capsys):
     command = ["bench", "checkpoint", "--megabytes", "1", "--rounds", "1", "--dir", str(tmp_path)]
     assert main([*command, "--json"]) == 0

@@ -8,6 +8,7 @@ import pytest
 from oarlock.bench import collective_timing
 
 
+@pytest.mark.heavy
 def test_it_gives_json_and_a_plot(tmp_path):
     plot = tmp_path / "plot.png"
     command = [sys.executable, "-m", "oarlock", "bench", "collectives", "--sizes", "4KiB", "--rounds", "1"]

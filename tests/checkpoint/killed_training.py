@@ -45,7 +45,7 @@ def plant(victim, rank, countdown, in_save):
 
 attempt = (folder / "log").read_text().count("resumed")
 kills = json.loads((folder / "kills").read_text())
-run = Run(epochs=20, dropout=0.3)
+run = Run(epochs=20, depth=2, dropout=0.3)
 oarlock.load(checkpoints, *run.objects, missing_ok=True)
 log("resumed", run.batches.step)
 if attempt < len(kills):
@@ -59,6 +59,6 @@ while run.batches.step < len(run.batches):
 
 weights = run.model.full_state_dict()
 torch.testing.assert_close(
-    weights, Run(epochs=20, dropout=0.3).train().model.full_state_dict(), rtol=0, atol=0
+    weights, Run(epochs=20, depth=2, dropout=0.3).train().model.full_state_dict(), rtol=0, atol=0
 )
 log("identical", run.batches.step)

@@ -8,9 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 
 
+@pytest.mark.heavy
 def test_a_run_that_is_killed_again_and_again_ends_as_an_undisturbed_one(tmp_path):
     # Rank 0 makes a dozen changes to the folder in a save, and this is a kill before each of them.
     kills = [("rank", 0, countdown, True) for countdown in range(1, 15)]

@@ -31,7 +31,9 @@ def draws():
     return torch.rand(()).item(), random.random(), np.random.rand()
 
 
-@pytest.mark.parametrize("layout", ["single", "ddp", "fsdp", "interleaved", "all"])
+@pytest.mark.parametrize(
+    "layout", ["single", "ddp", "fsdp", "interleaved", pytest.param("all", marks=pytest.mark.heavy)]
+)
 def test_two_resumes_in_one_epoch_change_no_bit(layout, tmp_path):
     def check(world):
         first = Run(dropout=0.3).train(1).save(tmp_path / "first")
@@ -49,9 +51,16 @@ def test_two_resumes_in_one_epoch_change_no_bit(layout, tmp_path):
     under(layout, check)
 
 
-def test_a_run_that_changes_its_layout_at_every_step_is_one_run(tmp_path):
-    def whole(world):
-        run = Run().train()
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        "single tensor interleaved ddp",
+        pytest.param("single all fsdp interleaved tensor hybrid ddp single", marks=pytest.mark.heavy),
+    ],
+)
+def test_a_run_that_changes_its_layout_at_every_step_is_one_run(tmp_path, layouts):
+    def undisturbed(world):
+        run = Run().train(len(layouts.split()))
         return run.losses, run.seen, run.model.full_state_dict()
 
     def one_step(world, seed):
@@ -61,9 +70,8 @@ def test_a_run_that_changes_its_layout_at_every_step_is_one_run(tmp_path):
         speaks_for_replica = world.layout.is_first_stage and world.layout.tensor_parallel_rank == 0
         return run.losses[0], run.seen[0] if speaks_for_replica else [], run.model.full_state_dict()
 
-    losses, seen, weights = under("single", whole)[0]
-    layouts = ["single", "all", "fsdp", "interleaved", "tensor", "hybrid", "ddp", "single"]
-    for step, layout in enumerate(layouts):
+    losses, seen, weights = under("single", undisturbed)[0]
+    for step, layout in enumerate(layouts.split()):
         results = under(layout, one_step, step)
         assert results[0][0] == pytest.approx(losses[step], abs=1e-5), layout
         assert [sample for _, rows, _ in results for sample in rows] == seen[step], layout
@@ -95,8 +103,8 @@ def test_other_optimizers_resume_also_before_their_first_step(layout, tmp_path):
             Factored,
         ):
             for steps in (0, 2):
-                first = Run(optimizer=optimizer).train(steps).save(tmp_path).train(2)
-                used = Run(1, optimizer).train(1)
+                first = Run(0, optimizer, depth=2).train(steps).save(tmp_path).train(2)
+                used = Run(1, optimizer, depth=2).train(1)
                 used.model.evaluate(loss_fn, oarlock.Batches(range(3), 3))
                 losses = used.load(tmp_path).train(2).losses[1:]
                 assert losses == pytest.approx(first.losses[steps:], abs=1e-6), optimizer
@@ -154,7 +162,7 @@ def test_an_object_that_holds_shards_is_resharded(tmp_path):
     under("fsdp", average, True)
 
 
-def test_under_another_layout_streams_in_step_go_on_and_streams_apart_stay_apart(tmp_path):
+def test_under_another_layout_generators_in_sync_go_on_and_the_others_stay_apart(tmp_path):
     def seed_and(world, action, seed):
         torch.manual_seed(seed), random.seed(world.rank), np.random.seed(world.rank // 2)
         action(tmp_path, Holder())
@@ -167,7 +175,7 @@ def test_under_another_layout_streams_in_step_go_on_and_streams_apart_stay_apart
     assert in_pairs[0] == in_pairs[1] != in_pairs[2]
 
 
-def test_the_weights_alone_load_into_a_plain_module_and_leave_the_streams(tmp_path):
+def test_the_weights_alone_load_into_a_plain_module_and_leave_the_rng_state(tmp_path):
     with oarlock.init():
         run = Run().train(1).save(tmp_path)
         module = Net()

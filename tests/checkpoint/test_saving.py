@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import inspect
 import os
 import re
 import resource
@@ -204,45 +205,48 @@ def test_bad_arguments(alone, tmp_path):
         oarlock.save("s3://bucket/run", Holder())
 
 
-SLOW_SAVE = """
-import os, resource, sys, time, torch, oarlock
-oarlock.init()
-fsync = os.fsync
-os.fsync = lambda descriptor: (time.sleep(0.1), fsync(descriptor))
-{before}
-oarlock.save(sys.argv[1], torch.nn.Linear(200, 200), wait=False)
-{after}
-"""
+def save_slowly(world, folder, seconds):
+    fsync = os.fsync
+    os.fsync = lambda descriptor: (time.sleep(seconds), fsync(descriptor))
+    oarlock.save(folder, torch.nn.Linear(200, 200), wait=False)
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "error", "saved"),
-    [
-        ("", "torch.distributed.destroy_process_group()", None, True),
-        ("", "raise KeyError('later')", "KeyError", True),
-        ("resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))", "", "File too large", False),
-    ],
-    ids=["waits", "waits after a failure", "reports"],
-)
-def test_exit_and_a_save_in_the_background(tmp_path, before, after, error, saved):
-    script = tmp_path / "script.py"
-    script.write_text(SLOW_SAVE.format(before=before, after=after))
-    folder = tmp_path / "checkpoints"
-    launcher = [] if error == "KeyError" else ["-m", "oarlock", "run", "-n", "2"]
+def test_exit_waits_for_a_save_in_the_background(tmp_path):
+    def run(world):
+        save_slowly(world, tmp_path, 0.1)
+        torch.distributed.destroy_process_group()
+
+    oarlock.spawn(run, 2, timeout=120)
+    assert names(tmp_path) == ["oarlock-000001"]
+
+
+def test_a_save_that_fails_at_exit_fails_the_job(tmp_path):
+    def run(world):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        save_slowly(world, tmp_path, 0.1)
+
+    with pytest.raises(oarlock.JobFailed, match="File too large"):
+        oarlock.spawn(run, 2, timeout=120)
+    assert names(tmp_path) == []
+
+
+def test_exit_waits_for_it_after_a_failure_too_with_no_launcher(tmp_path):
+    script = "import os, sys, time, torch, oarlock\n" + inspect.getsource(save_slowly)
+    script += "save_slowly(oarlock.init(), sys.argv[1], 0.1)\nraise KeyError('later')"
     done = subprocess.run(
-        [sys.executable, *launcher, script, folder], capture_output=True, text=True, timeout=120
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=120
     )
-    assert (done.returncode != 0) == (error is not None), done.stderr
-    assert (error or "") in done.stderr
-    assert names(folder) == (["oarlock-000001"] if saved else [])
+    assert done.returncode == 1 and "KeyError" in done.stderr
+    assert names(tmp_path) == ["oarlock-000001"]
 
 
 @pytest.mark.heavy
 def test_a_slow_save_in_the_background_outlasts_a_failure_on_another_rank(tmp_path):
-    slow = "os.fsync = lambda descriptor: time.sleep(8 * (os.environ['RANK'] == '1'))"
-    failure = "assert os.environ['RANK'] == '1', 'as planned'\ntorch.distributed.barrier()"
-    (tmp_path / "script.py").write_text(SLOW_SAVE.format(before=slow, after=failure))
-    command = [sys.executable, "-m", "oarlock", "run", "-n", "2", "script.py", "checkpoints"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and "as planned" in done.stderr
-    assert names(tmp_path / "checkpoints") == ["oarlock-000001"]
+    def run(world):
+        save_slowly(world, tmp_path, 8 * world.rank)
+        assert world.rank == 1, "as planned"
+        torch.distributed.barrier()
+
+    with pytest.raises(oarlock.JobFailed, match="as planned"):
+        oarlock.spawn(run, 2, timeout=120)
+    assert names(tmp_path) == ["oarlock-000001"]

@@ -70,6 +70,7 @@ def test_every_key_is_optional(read, content):
         ("[parallel]\nactivation_checkpointing = True\n", "in lower case"),
         ('[parallel]\nmode = "ddp', "line 2: "),
         ("parallel:\n  mode: ddp\n", "not JSON or YAML"),
+        ("```toml\n[parallel]\n```\n", "remove the Markdown fences"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )

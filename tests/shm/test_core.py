@@ -15,6 +15,7 @@ def test_the_core_is_built():
     assert segment.UNAVAILABLE is None
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_a_soak_under_a_sanitizer(tmp_path, sanitizer):
     sources = [path for path in CORE.glob("*.c") if not path.name.startswith("binding")]

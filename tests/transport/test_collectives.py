@@ -128,6 +128,7 @@ def test_random_sequences_with_random_delays(ranks, sequence):
     oarlock.spawn(run_with_random_delays, ranks, sequence, timeout=120)
 
 
+@pytest.mark.heavy
 @pytest.mark.ranks(64)
 def test_the_most_ranks(world):
     assert world.transport == "shm"
@@ -139,6 +140,7 @@ def test_the_most_ranks(world):
     sent.wait()
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(psutil.virtual_memory().available < 12 << 30, reason="needs 12 GiB of memory")
 @pytest.mark.ranks(2, timeout=170)
 def test_more_than_4_gib(world):

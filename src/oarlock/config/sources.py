@@ -110,6 +110,8 @@ def _parse(text: str) -> dict[str, Any]:
 def _syntax_hint(line: str) -> str:
     if re.match(r"\{|---|[\"\w.-]+\s*:", line):
         return "; a config is TOML (key = value), not JSON or YAML"
+    if line.startswith("```"):
+        return "; remove the Markdown fences"
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return '; use straight quotes (")'
     if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
