@@ -15,6 +15,7 @@ LAYOUTS = {
     "single": (1, {}),
     "ddp": (2, {}),
     "fsdp": (3, {"mode": "fsdp"}),
+    "halves": (2, {"mode": "fsdp"}),
     "hybrid": (4, {"mode": "fsdp", "fsdp": {"shard_size": 2}}),
     "tensor": (2, {"tensor": {"size": 2}}),
     "interleaved": (2, {"pipeline": {"stage_count": 2, "virtual_stages_per_rank": 2}, "microbatches": 2}),
@@ -90,7 +91,7 @@ class Factored(torch.optim.SGD):
             parameter -= parameter.grad / (state["rows"] + state["columns"]) * 0.1
 
 
-@pytest.mark.parametrize("layout", ["single", "fsdp"])
+@pytest.mark.parametrize("layout", ["single", "halves"])
 def test_other_optimizers_resume_also_before_their_first_step(layout, tmp_path):
     def check(world):
         optim = torch.optim

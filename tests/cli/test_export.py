@@ -7,6 +7,7 @@ import oarlock
 from oarlock.cli.main import main
 
 
+@pytest.mark.heavy
 def test_a_model_trained_under_pipeline_and_fsdp_loads_with_from_pretrained(tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_PRELOAD", "oarlock.checkpoint,transformers.models.llama.modeling_llama")
     from transformers import LlamaConfig, LlamaForCausalLM

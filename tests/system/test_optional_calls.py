@@ -47,6 +47,7 @@ def test_the_code_names_no_call_that_some_builds_lack():
         assert not re.search(f"(?<!`)({NEWER})", path.read_text()), path
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 def test_a_job_runs_without_any_of_the_optional_calls(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)

@@ -170,8 +170,9 @@ def test_every_half_value_rounds_as_pytorch_does(world):
         whole = (values if world.rank == 0 else values.roll(999)).clone()
         tails = whole.clone()
         dist.all_reduce(whole, premul_sum(0.75))
-        for short in tails.split(7):  # too short for the vector instructions
-            dist.all_reduce(short, premul_sum(0.75))
+        # Too short for the vector instructions.
+        for work in [dist.all_reduce(short, premul_sum(0.75), async_op=True) for short in tails.split(7)]:
+            work.wait()
         for got in (whole, tails):
             torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -34,7 +34,11 @@ def start(tmp_path):
     return start
 
 
-@pytest.mark.parametrize("target", [["-u", "train.py"], ["-m", "train"]], ids=["script", "module"])
+@pytest.mark.parametrize(
+    "target",
+    [["-u", "train.py"], pytest.param(["-m", "train"], marks=pytest.mark.heavy)],
+    ids=["script", "module"],
+)
 def test_the_local_bridge(start, target):
     seen = start(sys.executable, *target, config={"data": {"size": 2}}, arguments=["-n", "--tp", "a b"])
     assert seen["arguments"] == ["-n", "--tp", "a b"]
@@ -57,6 +61,7 @@ def test_a_rank_that_exits_before_init_ends_the_job(tmp_path):
     assert "rank 1 exited while other ranks were waiting" in done.stderr
 
 
+@pytest.mark.heavy
 def test_under_torchrun(start):
     flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     start(sys.executable, "-m", "torch.distributed.run", *flags, "train.py", config={})
