@@ -5,6 +5,7 @@ import signal
 import socket
 import weakref
 from contextlib import closing
+from functools import partial
 
 from oarlock.launch.forkserver.child import ProcessSpec
 from oarlock.launch.forkserver.client import ForkedProcess
@@ -53,12 +54,15 @@ def test_a_process_that_was_called_off_before_its_fork_never_runs(server):
         assert ours.recv(16) == b""
 
 
-def test_cancelled_timers_do_not_pile_up():
+def test_a_timer_that_is_set_again_rings_once():
     loop, rung = Loop(), []
-    loop.after(0, lambda: rung.append(True))
-    alive = weakref.WeakSet()
+    ring = partial(rung.append, True)
     for _ in range(1000):
-        alive.add(timer := loop.after(1e9, print))
-        timer.cancel()
-    assert len(alive) < 100
-    assert loop.run_until(lambda: rung, 60)
+        loop.after(1e9, ring)
+    loop.after(0, ring)
+    loop.after(0, rung.clear)
+    loop.cancel(rung.clear)
+    loop.run_once(0)
+    gone = weakref.ref(ring)
+    del ring
+    assert (rung, gone()) == ([True], None)

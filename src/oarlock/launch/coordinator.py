@@ -10,22 +10,10 @@ from itertools import accumulate
 
 from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError
+from oarlock.launch import protocol
 from oarlock.launch.job import Assignment
-from oarlock.launch.loop import Loop, Timer
-from oarlock.launch.protocol import (
-    Command,
-    FromNode,
-    Join,
-    KeepAlive,
-    Leave,
-    Notice,
-    Ready,
-    Refusal,
-    Rendezvous,
-    Start,
-    Stop,
-    Update,
-)
+from oarlock.launch.loop import Loop
+from oarlock.launch.protocol import Command, Join, KeepAlive, Refusal, Rendezvous, Stop
 from oarlock.monitor.detector import SETTLE_TIME, FailureDetector, StackRequest, Timeouts
 from oarlock.monitor.report import Kind, Report
 from oarlock.monitor.wording import listed, numbered
@@ -91,29 +79,28 @@ class Coordinator:
         self._has_started = self._is_shrinking = self._is_poll_due = False
         self._restarts = 0
         self._last_call: float | None = None
-        self._timer, self._poll_timer = Timer(), Timer()
         self._skipped, self._resumed_at = loop.clock.skipped, -math.inf
         self._outcome: Stop | Refusal | None = None
         loop.after(rendezvous.keep_alive_interval, self._check_heartbeats)
 
-    def receive(self, sender: str, message: FromNode) -> None:
+    def receive(self, sender: str, message: protocol.FromNode) -> None:
         if (node := self.nodes.get(sender)) is None:
             if isinstance(message, Join):
                 self._admit(_Node(sender, message))
             return
         node.missed_heartbeats = 0
-        while node.claimants and not isinstance(message, Leave):
+        while node.claimants and not isinstance(message, protocol.Leave):
             claimant = node.claimants.pop()
             self._send(claimant.name, Refusal(self._objection(claimant)))
-        if isinstance(message, Update) and self._detector and sender in self._running:
+        if isinstance(message, protocol.Update) and self._detector and sender in self._running:
             self._detector.record(node.node_rank, message.states, message.answers, self._loop.clock())
             if not self._is_poll_due:
                 # A poll reads every rank, so in a large job it waits for the updates that come together.
-                self._poll_after(len(self._detector.history.states) * 2e-5)
+                self._loop.after(len(self._detector.history.states) * 2e-5, self._poll)
                 self._is_poll_due = True
-        elif isinstance(message, Leave):
+        elif isinstance(message, protocol.Leave):
             self._remove(node, Stop(node.lost("signal", message.why), is_orderly=message.is_orderly))
-        elif isinstance(message, Ready):
+        elif isinstance(message, protocol.Ready):
             self._stopping.discard(sender)
             self._try_start()
 
@@ -148,7 +135,9 @@ class Coordinator:
         else:
             self.nodes[node.name] = node
             if self._detector:
-                self._set_timer(min(_GATHER_NEWCOMERS, self._rendezvous.last_call_timeout), self._try_growing)
+                self._loop.after(
+                    min(_GATHER_NEWCOMERS, self._rendezvous.last_call_timeout), self._try_growing
+                )
             else:
                 self._try_start()
 
@@ -194,7 +183,7 @@ class Coordinator:
         if nodes and not self._has_started and len(self.nodes) < self._rendezvous.max_nodes:
             self._last_call = self._last_call or self._loop.clock() + self._rendezvous.last_call_timeout
             if (left := self._last_call - self._loop.clock()) > 0:
-                return self._set_timer(left, self._try_start)
+                return self._loop.after(left, self._try_start)
         if nodes:
             self._start(nodes)
 
@@ -205,9 +194,9 @@ class Coordinator:
         peer = next((join.address for join in joins if join.address and not is_loopback(join.address)), None)
         by_field = zip(*(join.timeouts for join in joins), strict=True)
         timeouts = Timeouts(*(min(value or math.inf for value in values) for values in by_field))
-        self._has_started, self._is_shrinking = True, False
+        self._has_started, self._is_shrinking, self._is_poll_due = True, False, False
         self._detector = FailureDetector([(j.host, j.nproc) for j in joins], timeouts, self._loop.clock())
-        self._poll_after(SETTLE_TIME)
+        self._loop.after(SETTLE_TIME, self._poll)
         for node in self.nodes.values():
             node.ranks = range(0)
         for index, node in enumerate(nodes):
@@ -217,7 +206,7 @@ class Coordinator:
             assignment = Assignment(
                 firsts[-1], master, port, firsts[index], index, len(nodes), self._restarts
             )
-            self._send(node.name, Start(assignment, peer, joins[0].host, joins[0].nproc))
+            self._send(node.name, protocol.Start(assignment, peer, joins[0].host, joins[0].nproc))
 
     def _try_growing(self) -> None:
         states = self._detector.history.states.values() if self._detector else ()
@@ -226,13 +215,10 @@ class Coordinator:
         if is_under_way and (count := len(self._participants())) > len(self._running):
             self._stop(Stop(restart=f"restart with {count} nodes, as more have joined", is_orderly=True))
 
-    def _poll_after(self, seconds: float) -> None:
-        self._poll_timer.cancel()
-        self._poll_timer, self._is_poll_due = self._loop.after(seconds, self._poll), False
-
     def _poll(self) -> None:
         assert self._detector
-        self._poll_after(SETTLE_TIME)
+        self._is_poll_due = False
+        self._loop.after(SETTLE_TIME, self._poll)
         if (result := self._detector.poll(self._loop.clock())) is None:
             return
         if isinstance(result, StackRequest):
@@ -242,9 +228,9 @@ class Coordinator:
         elif result.action == "end":
             self._fail(Stop(result.report))
         else:
-            self._poll_after(SETTLE_TIME / 10)
+            self._loop.after(SETTLE_TIME / 10, self._poll)
             if result.action == "notice":
-                self._broadcast(Notice(result.report.message))
+                self._broadcast(protocol.Notice(result.report.message))
 
     def _fail(self, stop: Stop) -> None:
         if self._restarts == self._max_restarts:
@@ -282,7 +268,7 @@ class Coordinator:
     def _stop(self, command: Stop | Refusal) -> None:
         self._broadcast(command)
         self._stopping |= self._running.keys()
-        self._poll_timer.cancel()
+        self._loop.cancel(self._poll)
         self._detector, self._running = None, {}
 
     def _finish(self, outcome: Stop | Refusal) -> None:
@@ -311,7 +297,3 @@ class Coordinator:
                 why = f"was frozen for over {limit:g} s, and node {node.node_rank} gave up on it"
                 blamed = next(iter(self.nodes.values()))
             self._remove(node, Stop(blamed.lost("timeout", why)))
-
-    def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._timer.cancel()
-        self._timer = self._loop.after(seconds, callback)

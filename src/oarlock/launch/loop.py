@@ -1,7 +1,5 @@
 """A small event loop. asyncio's cannot run inside a notebook's own loop, and takes 40 ms to import."""
 
-import heapq
-import itertools
 import math
 import os
 import selectors
@@ -18,23 +16,13 @@ from oarlock.system.process import AwakeClock
 Incoming = TypeVar("Incoming")
 
 
-class Timer:
-    def __init__(self, callback: Callable[[], object] | None = None) -> None:
-        self.callback = callback
-
-    def cancel(self) -> None:
-        self.callback = None
-
-
 class Loop:
     """Its clock stands still while the process is suspended, so no time limit counts that time."""
 
     def __init__(self, clock: AwakeClock | None = None) -> None:
         self.clock = clock or AwakeClock()
         self._selector = selectors.PollSelector()
-        self._timers: list[tuple[float, int, Timer]] = []
-        self._order = itertools.count()
-        self._prune_at = 64
+        self._due: dict[Callable[[], object], float] = {}
 
     def watch(self, fd: int, callback: Callable[[], object]) -> None:
         """Calls back whenever the descriptor can be read."""
@@ -44,14 +32,12 @@ class Loop:
         if fd in self._selector.get_map():
             self._selector.unregister(fd)
 
-    def after(self, seconds: float, callback: Callable[[], object]) -> Timer:
-        if len(self._timers) > self._prune_at:
-            # A cancelled timer stays until it is due, which may be years away.
-            self._timers = sorted(entry for entry in self._timers if entry[2].callback)
-            self._prune_at = 2 * len(self._timers) + 64
-        timer = Timer(callback)
-        heapq.heappush(self._timers, (self.clock() + seconds, next(self._order), timer))
-        return timer
+    def after(self, seconds: float, callback: Callable[[], object]) -> None:
+        """If this callback is already waiting, it is moved to the new time."""
+        self._due[callback] = self.clock() + seconds
+
+    def cancel(self, callback: Callable[[], object]) -> None:
+        self._due.pop(callback, None)
 
     def run_until(self, done: Callable[[], object], timeout: float = math.inf) -> bool:
         """Returns whether `done()` came true in time."""
@@ -63,15 +49,15 @@ class Loop:
         return True
 
     def run_once(self, timeout: float) -> None:
-        if self._timers:
-            timeout = max(0.0, min(timeout, self._timers[0][0] - self.clock()))
+        timeout = max(0.0, min(timeout, min(self._due.values(), default=math.inf) - self.clock()))
         # Input first: a timer that judges silence must not run before what has already arrived is read.
         for key, _ in self._selector.select(timeout):
             if self._selector.get_map().get(key.fd) is key:
                 key.data()
         now = self.clock()
-        while self._timers and self._timers[0][0] <= now:
-            if callback := heapq.heappop(self._timers)[2].callback:
+        for callback in sorted(self._due, key=self._due.__getitem__):
+            if self._due.get(callback, math.inf) <= now:
+                del self._due[callback]
                 callback()
 
 

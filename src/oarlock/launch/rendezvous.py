@@ -184,10 +184,10 @@ class RendezvousClient:
         self._receive(Stop(report))
 
     def _keep_alive(self) -> None:
-        if self._has_left:
-            return
         self._loop.after(self._rendezvous.keep_alive_interval, self._keep_alive)
         self._server.resume()
+        if self._has_left:
+            return
         self.send(KeepAlive())
         if self._missed_heartbeats is not None and not self._coordinator:
             self._missed_heartbeats += 1

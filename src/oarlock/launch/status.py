@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from oarlock.launch.job import Assignment, Job
-from oarlock.launch.loop import Connection, Loop
+from oarlock.launch.loop import Loop, encode
 from oarlock.launch.worker_group import WorkerGroup
 from oarlock.monitor.stacks import printable
 from oarlock.monitor.state import RankState
@@ -57,11 +58,21 @@ class StatusServer:
         self._listener.close()
 
     def _accept(self) -> None:
-        asker: Connection[None] = Connection(self._loop, self._listener.accept()[0], None, lambda _: None)
+        asker = self._listener.accept()[0]
         if (group := self.group) is None:
             return asker.close()
-        facts = os.getpid(), self._title, self._loop.clock() - group.started_at, group.assignment
-        group.request_stacks(True, lambda states: asker.send(JobStatus(*facts, states)))
+
+        def reply(states: list[RankState]) -> None:
+            seconds = self._loop.clock() - group.started_at
+            status = JobStatus(os.getpid(), self._title, seconds, group.assignment, states)
+            threading.Thread(target=_send, args=(asker, encode(status)), daemon=True).start()
+
+        group.request_stacks(True, reply)
+
+
+def _send(connection: socket.socket, data: bytes) -> None:
+    with connection, suppress(OSError):
+        connection.sendall(data)
 
 
 def running_jobs() -> Iterator[JobStatus | int]:

@@ -15,13 +15,15 @@ from oarlock.launch.forkserver.client import ForkedProcess, ForkServer
 from oarlock.launch.job import Assignment, Job, rank_environment
 from oarlock.launch.loop import Connection, Loop
 from oarlock.launch.output.sink import STD_STREAMS, Sink, StdStream
-from oarlock.launch.rank.heartbeat import STACK_SIGNAL, RankReport
+from oarlock.launch.rank.heartbeat import STACK_SIGNAL, Heartbeat
 from oarlock.launch.rank.main import run_rank
 from oarlock.launch.rank.script import Script
 from oarlock.monitor.stacks import dumped_stack
 from oarlock.monitor.state import RankState, long_waits
 from oarlock.system import memfd
 
+ANSWER_TIME = 1.0
+"""For a request for the stack. Beside a busy thread, the answer waits for the GIL many times."""
 _TAIL_BYTES = 16_384
 _TAIL_LINES = 10
 _CRASH = "Fatal Python error"
@@ -41,11 +43,11 @@ class Worker:
         on_event: Callable[["Worker", bool], None],
     ) -> None:
         self.state = RankState(assignment.first_rank + local_rank, socket.gethostname())
-        self.owes_stack = self.is_answering = self.is_saving = False
+        self.owes_stack = self.is_saving = False
         self._local_rank, self._loop, self._sink, self._on_event = local_rank, loop, sink, on_event
         self._unread_layout = job.layout if self.state.rank == 0 else ""
         self._requests = 0
-        self._has_heartbeat = False
+        self._has_heartbeat = self._is_answering = self._by_signal = False
         self._stderr_tail = b""
         self._dump_start: int | None = None
         self._outputs: dict[StdStream, int] = {}
@@ -54,7 +56,7 @@ class Worker:
         self._is_program = bool(spec.program)
         self._dump = memfd.create("oarlock-stacks")
         ours, theirs = socket.socketpair()
-        self._connection: Connection[RankReport] = Connection(loop, ours, RankReport, self._on_report)
+        self._connection: Connection[Heartbeat] = Connection(loop, ours, Heartbeat, self._on_heartbeat)
         with theirs, ExitStack() as handed_over:
             fds = [os.dup(0) if job.share_stdin else os.open(os.devnull, os.O_RDONLY)]
             for stream in STD_STREAMS:
@@ -68,28 +70,16 @@ class Worker:
                 fds += [theirs.fileno(), self._dump, *job.files(local_rank)]
             self.process = ForkedProcess(server, loop, spec, fds, self._on_exit)
 
-    def request_stack(self) -> None:
-        self.owes_stack, self.is_answering = self.process.is_running, False
+    def request_stack(self, by_signal: bool) -> None:
+        """`owes_stack` stays true until the rank has answered, or is given up on."""
+        self._by_signal = by_signal or (self._by_signal and self.owes_stack)
+        self.owes_stack, self._is_answering, self._dump_start = self.process.is_running, False, None
         self._requests += 1
         if self._has_heartbeat:
             self._connection.send(self._requests)
-        if not self._has_heartbeat or self._condition() == "stopped":
-            self.give_up()
-
-    def request_dump(self) -> None:
-        """For a rank whose heartbeat thread cannot get the GIL."""
-        if self.owes_stack and not self.is_answering and self._connection.is_open:
-            self._dump_start = os.fstat(self._dump).st_size
-            self.process.send_signal(STACK_SIGNAL)
-
-    def give_up(self) -> None:
-        """Makes do without the rank's answer. Its next heartbeat gives back the waits that this drops."""
-        # If it has ended, its exit status is on the way, and may be the cause of the others' failure.
-        if self.owes_stack and (condition := self._condition()):
-            state, start = self.state, self._dump_start
-            state.stack = [] if start is None else dumped_stack(self._dumped(start), crashed=False)
-            state.pid, state.condition, state.waits = self.process.pid or 0, condition, []
-            self.owes_stack, self._dump_start = False, None
+        can_answer = self._has_heartbeat and self._condition() != "stopped"
+        self._loop.cancel(self._give_up)
+        self._loop.after(ANSWER_TIME if can_answer else 0, self._insist if can_answer else self._give_up)
 
     def interrupt(self, number: int, *, spare_if_ending: bool) -> None:
         """A script gets to end its own loader workers. A shell, though, would not pass the signal on."""
@@ -103,6 +93,7 @@ class Worker:
         self.process.signal_group(signal.SIGCONT)
 
     def close(self) -> None:
+        self.owes_stack = False
         self.process.close()
         for stream in list(self._outputs):
             self._drain(stream)
@@ -110,32 +101,48 @@ class Worker:
         self._connection.close()
         os.close(self._dump)
 
+    def _insist(self) -> None:
+        """A rank that is only slow gets more time. A silent one dumps its stack, without the GIL."""
+        if self.owes_stack and self._by_signal and self._connection.is_open and not self._is_answering:
+            self._dump_start = os.fstat(self._dump).st_size
+            self.process.send_signal(STACK_SIGNAL)
+        self._loop.after(ANSWER_TIME * (2 if self._is_answering else 0.1), self._give_up)
+
+    def _give_up(self) -> None:
+        """Makes do without the rank's answer. Its next heartbeat gives back the waits that this drops."""
+        # If it has ended, its exit status is on the way, and may be the cause of the others' failure.
+        if self.owes_stack and (condition := self._condition()):
+            state, start, self.owes_stack = self.state, self._dump_start, False
+            state.stack = [] if start is None else dumped_stack(self._dumped(start), crashed=False)
+            state.pid, state.condition, state.waits = self.process.pid or 0, condition, []
+            self._on_event(self, False)
+
     def _summary(self) -> Hashable:
         return self.state.condition, long_waits(self.state.waits, self.state.blocked_for)
 
-    def _on_report(self, report: RankReport) -> None:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         state, before = self.state, self._summary()
-        self._has_heartbeat, self.is_answering = not report.is_last, report.request == self._requests
-        state.pid, state.ending = self.process.pid or 0, report.ending or state.ending
-        if heartbeat := report.heartbeat:
+        self._has_heartbeat, self._is_answering = not heartbeat.is_last, heartbeat.request == self._requests
+        self.is_saving = heartbeat.is_saving
+        state.pid, state.ending = self.process.pid or 0, heartbeat.ending or state.ending
+        if heartbeat.waits is not None:
             state.condition, state.waits, state.blocked_for = (
                 "running",
                 heartbeat.waits,
                 heartbeat.blocked_for,
             )
-            self.is_saving = heartbeat.is_saving
-        if report.calls is not None:
-            state.calls = report.calls
-        if report.stack is not None:
-            state.stack, state.unwinding = report.stack, report.unwinding
-            self.owes_stack &= not (self.is_answering or report.is_last)
-        if report.ignores_layout and self._unread_layout:
+        if heartbeat.calls is not None:
+            state.calls = heartbeat.calls
+        if heartbeat.stack is not None:
+            state.stack, state.unwinding = heartbeat.stack, heartbeat.unwinding
+            self.owes_stack &= not (self._is_answering or heartbeat.is_last)
+        if heartbeat.ignores_layout and self._unread_layout:
             self._sink.notice(
                 f"{self._unread_layout} has no effect: the script has not called oarlock.init(), and so runs "
                 "as it would under torchrun. Use oarlock.parallelize(model), or the script's own options"
             )
             self._unread_layout = ""
-        self._on_event(self, bool(report.ending or report.is_last) or self._summary() != before)
+        self._on_event(self, bool(heartbeat.ending or heartbeat.is_last) or self._summary() != before)
 
     def _on_exit(self) -> None:
         self._connection.read()

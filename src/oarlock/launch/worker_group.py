@@ -7,16 +7,13 @@ from msgspec import structs
 
 from oarlock.launch.forkserver.client import ForkServer
 from oarlock.launch.job import Assignment, Job
-from oarlock.launch.loop import Loop, StopSignals, Timer
+from oarlock.launch.loop import Loop, StopSignals
 from oarlock.launch.output.sink import Sink
 from oarlock.launch.protocol import Update
 from oarlock.launch.worker import Worker
 from oarlock.monitor.report import Report
 from oarlock.monitor.state import RankState, States
 from oarlock.monitor.wording import numbered
-
-ANSWER_TIME = 1.0
-"""For a request for stacks. Beside a busy thread, a rank's answer waits for the GIL many times."""
 
 
 class WorkerGroup:
@@ -33,8 +30,7 @@ class WorkerGroup:
         self.assignment, self.started_at = assignment, loop.clock()
         self._workers: list[Worker] = []
         self._callbacks: list[Callable[[list[RankState]], object]] = []
-        self._by_signal = self._is_stopping = False
-        self._timer = Timer()
+        self._is_stopping = False
 
     @property
     def states(self) -> States:
@@ -57,12 +53,9 @@ class WorkerGroup:
 
     def request_stacks(self, by_signal: bool, callback: Callable[[list[RankState]], object]) -> None:
         """Calls back with every rank's state, sampled anew. Earlier callers are served by this too."""
-        self._callbacks.append(callback)
-        self._by_signal |= by_signal
         for worker in self._workers:
-            worker.request_stack()
-        self._timer.cancel()
-        self._timer = self._loop.after(ANSWER_TIME, self._insist)
+            worker.request_stack(by_signal)
+        self._callbacks.append(callback)
         self._reply_if_complete()
 
     def stop(self, signals: StopSignals, report: Report | None, grace: float) -> None:
@@ -95,7 +88,6 @@ class WorkerGroup:
                 if left := [process for process in left if process.signal_group(0)]:
                     self._loop.run_until(lambda: False, 0.005)
         finally:
-            self._timer.cancel()
             for worker in self._workers:
                 worker.close()
 
@@ -121,24 +113,9 @@ class WorkerGroup:
             self._sink.notice(f"{headline}giving {numbered('rank', busy())} up to {limit:g} s to {what}")
             self._loop.run_until(lambda: not busy(), limit - 1)
 
-    def _insist(self) -> None:
-        if self._by_signal:
-            for worker in self._workers:
-                worker.request_dump()
-        self._timer = self._loop.after(ANSWER_TIME / 10, self._give_up)
-
-    def _give_up(self, on_slow_ones: bool = False) -> None:
-        for worker in self._workers:
-            if on_slow_ones or not worker.is_answering:
-                worker.give_up()
-        if not on_slow_ones:
-            self._timer = self._loop.after(2 * ANSWER_TIME, lambda: self._give_up(on_slow_ones=True))
-        self._reply_if_complete()
-
     def _reply_if_complete(self) -> None:
         if self._callbacks and not any(worker.owes_stack for worker in self._workers):
-            self._timer.cancel()
-            callbacks, self._callbacks, self._by_signal = self._callbacks, [], False
+            callbacks, self._callbacks = self._callbacks, []
             for callback in callbacks:
                 callback(list(self.states.values()))
 

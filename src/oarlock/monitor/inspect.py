@@ -60,7 +60,8 @@ class ThreadInspector:
             frame = sys._current_frames().get(self._main)
             if frame and ("/torch/" in frame.f_code.co_filename or _is_at_wait(frame)):
                 waits = [replace(wait, thread=wait.thread or self._main) for wait in waits]
-        is_blocked, now = self._is_blocked(waits), self._clock()
+        is_blocked = any(wait.identity in self._since for wait in waits) and self._is_blocked(waits)
+        now = self._clock()
         began = {wait.identity: max(self._sampled_at, now - wait.seconds) for wait in waits}
         blocked = tuple((wait.identity, wait.missing, wait.exact) for wait in waits)
         if is_blocked:
@@ -117,7 +118,8 @@ def _may_handle_signal(main: FrameType | None) -> bool:
 
 def _waits_in_cpp(frame: FrameType, waits: list[Wait]) -> bool:
     if frame.f_code.co_filename.endswith("/torch/distributed/distributed_c10d.py"):
-        return _is_at_wait(frame) and all(wait.group.startswith(GLOO) for wait in waits)
+        is_timed = frame.f_locals.get("timeout") is not None
+        return _is_at_wait(frame) and not is_timed and all(wait.group.startswith(GLOO) for wait in waits)
     # With an accelerator, autograd's own threads may be working while this one sleeps.
     cuda = sys.modules.get("torch.cuda")
     return frame.f_code.co_filename.endswith(_WAITS_IN_CPP) and not (cuda and cuda.is_initialized())

@@ -75,15 +75,14 @@ class Console(Sink):
         lines, fd = self._lines.get((local_rank, stream)), _FDS[stream]
         if lines is None:
             return
-        if self._job.nproc == 1 and not lines.prefix:
+        beside = self._lines.values() if fd in self._terminals else [lines]
+        if self._job.nproc == 1 and not any(other.prefix for other in beside):
             # Nothing can mix with it, so even binary output passes unchanged.
             self._write(fd, data)
             if data and (stream == "stderr" or fd in self._terminals):
                 self._is_mid_line = not data.endswith(b"\n")
         elif fd in self._terminals:
-            self._terminals[fd].feed(
-                (self._first_rank + local_rank, stream, lines.prefix), lines.prefix, data
-            )
+            self._terminals[fd].feed((local_rank, stream, lines.prefix), lines.prefix, data)
         else:
             self._write(fd, lines.feed(data))
 

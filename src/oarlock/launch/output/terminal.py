@@ -11,7 +11,7 @@ from oarlock.launch.loop import Loop
 _SHOW_AFTER = 0.05
 _CONTROL = re.compile(rb"(\n|\r+|\x1b\[2K|\x1b\[[0-9]{0,3}[ABF])")
 _CUT_OFF = re.compile(rb"\x1b(\[[0-9]{0,3})?\Z")
-_MOST_ROWS = 100
+_MOST_ROWS, _LONGEST_ROW = 100, 1 << 20
 
 
 @dataclass
@@ -85,6 +85,8 @@ class Terminal:
         row = canvas.rows[canvas.cursor]
         if not _CONTROL.fullmatch(piece):
             row[-1] += piece
+            if len(row[-1]) > _LONGEST_ROW:
+                self._draw(canvas, b"\n")
         elif piece == b"\x1b[2K":
             row[:] = [b""]
         elif piece.startswith(b"\r"):

@@ -32,20 +32,16 @@ _SAMPLES_TO_READ_LAYOUT = 50
 
 
 class Heartbeat(Struct, omit_defaults=True):
-    waits: list[Wait] = []
-    """Each has its counters: the collective's number, the data moved and the time waited."""
-    blocked_for: float | None = None
-    is_saving: bool = False
-
-
-class RankReport(Struct, omit_defaults=True):
     """From a rank to its launcher. What is None has not been read this time."""
 
-    heartbeat: Heartbeat | None = None
+    waits: list[Wait] | None = None
+    """Each has its counters: the collective's number, the data moved and the time waited."""
+    blocked_for: float | None = None
     calls: list[RecordedCall] | None = None
     stack: list[Frame] | None = None
     unwinding: Ending | None = None
     ending: Ending | None = None
+    is_saving: bool = False
     is_last: bool = False
     ignores_layout: bool = False
     """The script is under way or done, and has not called `oarlock.init()`."""
@@ -63,23 +59,23 @@ class HeartbeatThread:
         self._sent: Hashable = None
         self._request = self._samples_in_group = 0
         self._is_stopped = False
-        self._send(RankReport())
+        self._send(Heartbeat())
         # Not a `threading.Thread`, so that a script which lists or joins its threads does not meet it.
         _thread.start_new_thread(self._run, ())
 
-    def report_ending(self, ending: Ending) -> None:
+    def send_ending(self, ending: Ending) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                report = self._last_report() if ending.code else RankReport(ignores_layout=True)
-                report.ending = ending
-                self._send(report)
+                heartbeat = self._last_heartbeat() if ending.code else Heartbeat(ignores_layout=True)
+                heartbeat.ending = ending
+                self._send(heartbeat)
 
     def stop(self) -> None:
         """A thread that is inside PyTorch when the interpreter shuts down aborts the process."""
         if os.getpid() == self._pid:
             with self._lock:
                 self._is_stopped = True
-                self._send(self._last_report())
+                self._send(self._last_heartbeat())
 
     def _run(self) -> None:
         # Signals are for the script's threads. Delivered here, one would not interrupt their system calls.
@@ -97,7 +93,7 @@ class HeartbeatThread:
                     return
                 if is_asked:
                     self._request = request
-                    self._send(RankReport())  # So that a slow answer is not hurried by a signal.
+                    self._send(Heartbeat())  # So that a slow answer is not hurried by a signal.
                 # The script's threads change what is being read. The next sample will do.
                 with suppress(Exception), gc_paused():
                     self._sample(is_asked, is_due=count % 5 == 0)
@@ -108,25 +104,29 @@ class HeartbeatThread:
         if recorder and recorder.is_renumbered:
             waits, blocked_for = [], None
         self._samples_in_group += bool(recorder and recorder.has_group)
-        report = RankReport(Heartbeat(waits, blocked_for, activity.is_saving()))
-        report.ignores_layout = self._samples_in_group > _SAMPLES_TO_READ_LAYOUT
+        heartbeat = Heartbeat(waits, blocked_for)
+        heartbeat.ignores_layout = self._samples_in_group > _SAMPLES_TO_READ_LAYOUT
         summary = long_waits(waits, blocked_for), activity.is_saving()
         if recorder and (is_asked or (summary[0] and summary != self._sent)):
-            report.calls = recorder.calls()
+            heartbeat.calls = recorder.calls()
         if is_asked:
-            report.stack, report.unwinding = self._inspector.stack(waits), self._inspector.unwinding()
+            heartbeat.stack, heartbeat.unwinding = self._inspector.stack(waits), self._inspector.unwinding()
         if is_asked or is_due or summary != self._sent:
             self._sent = summary
-            self._send(report)
+            self._send(heartbeat)
 
-    def _last_report(self) -> RankReport:
-        report = RankReport(Heartbeat(is_saving=activity.is_saving()), stack=[] if self._is_stopped else None)
+    def _last_heartbeat(self) -> Heartbeat:
+        heartbeat = Heartbeat([], stack=[] if self._is_stopped else None)
         with suppress(Exception):
-            report.calls = self.recorder.calls() if self.recorder else None
-        return report
+            heartbeat.calls = self.recorder.calls() if self.recorder else None
+        return heartbeat
 
-    def _send(self, report: RankReport) -> None:
-        report.request, report.is_last = self._request, self._is_stopped
-        report.ignores_layout &= "oarlock.world" not in sys.modules
+    def _send(self, heartbeat: Heartbeat) -> None:
+        heartbeat.request, heartbeat.is_last, heartbeat.is_saving = (
+            self._request,
+            self._is_stopped,
+            activity.is_saving(),
+        )
+        heartbeat.ignores_layout &= "oarlock.world" not in sys.modules
         with suppress(OSError):
-            self._launcher.sendall(encode(report))
+            self._launcher.sendall(encode(heartbeat))

@@ -43,7 +43,7 @@ def run_rank(target: bytes, numa_binding: str | None, launcher: int, dump_file: 
         ending = describe_ending(error)
         # `init_process_group` leaves no other trace once its group is destroyed.
         ending.may_have_joined = sys.excepthook is not hook
-        heartbeat.report_ending(ending)
+        heartbeat.send_ending(ending)
         return ending.code
 
     try:
