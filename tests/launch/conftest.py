@@ -4,9 +4,9 @@ from functools import partial
 import pytest
 from support.launching import LIMIT, Run, warm_environment, write
 
-from oarlock.config import ParallelConfig
 from oarlock.launch.agent import Agent
 from oarlock.launch.job import Job
+from oarlock.launch.node import Node
 from oarlock.launch.output.sink import Sink
 from oarlock.launch.rank.script import Script
 from oarlock.launch.spawn.servers import warm_server
@@ -85,7 +85,7 @@ def job(server, tmp_path):
             timeouts=Timeouts(stall_after, wait, total),
             **more,
         )
-        sink.report = Agent(server, spec, ParallelConfig(), sink).run()
+        sink.report = Agent(Node(server, spec, sink)).run()
         return sink
 
     return run

@@ -14,6 +14,7 @@ from oarlock.config import ParallelConfig
 from oarlock.launch.agent import Agent
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop, StopSignals
+from oarlock.launch.node import Node
 from oarlock.launch.output import logs
 from oarlock.launch.output.console import Console
 from oarlock.launch.protocol import Rendezvous
@@ -146,7 +147,7 @@ def test_a_log_write_that_hangs_holds_up_no_heartbeat(server, tmp_path, monkeypa
         options = logs.LogOptions(str(tmp_path), logs.Selection(node_rank))
         with closing(Console(loop, job, options, signals)) as console:
             place = replace(rendezvous, node_rank=node_rank)
-            return Agent(server, job, ParallelConfig(), console, place, loop, signals).run()
+            return Agent(Node(server, job, console, ParallelConfig(), place, loop, signals)).run()
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(run, (0, 1))) == [None, None]

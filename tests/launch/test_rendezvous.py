@@ -1,6 +1,7 @@
 """The protocol, among launchers that have real connections to a real store but no ranks."""
 
 import socket
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from oarlock.bench.rendezvous import free_port, measure, simulation
 from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError
 from oarlock.launch.job import Job
+from oarlock.launch.mailbox import Endpoint
 from oarlock.launch.protocol import Notice, Ready, Refusal, Rendezvous, Start, Stop
 
 JOB = Job(lambda _: [], 1)
@@ -120,6 +122,14 @@ def test_a_job_can_be_run_again_at_the_endpoint_of_another(cluster, server):
         with simulation(server) as guests:
             guests.add(replace(rendezvous, run_id="again", min_nodes=1, max_nodes=1), JOB)
             guests.until(heard(Start))
+
+
+def test_a_job_takes_over_an_endpoint_that_is_given_up_before_it_has_connected(cluster):
+    rendezvous = endpoint(1)
+    with closing(Endpoint(rendezvous)) as other:
+        other.listener.close()
+        launcher = cluster.add(rendezvous, JOB)
+    cluster.until(heard(Start), [launcher])
 
 
 def test_a_job_outlives_the_one_whose_endpoint_it_met_at(cluster, server):

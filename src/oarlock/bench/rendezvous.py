@@ -17,6 +17,8 @@ from oarlock.errors import ConfigError, OarlockError
 from oarlock.launch.forkserver.client import ForkServer
 from oarlock.launch.job import Job
 from oarlock.launch.loop import Loop
+from oarlock.launch.node import Node
+from oarlock.launch.output.sink import Sink
 from oarlock.launch.protocol import LOOPBACK, Command, Ready, Rendezvous, Start, Stop, Update
 from oarlock.launch.rendezvous import RendezvousClient
 from oarlock.monitor.activity import Wait
@@ -31,10 +33,8 @@ _STACK = [Frame("/home/user/train.py", 100, "main", "loss.backward()", "user")] 
 class SimulatedLauncher(RendezvousClient):
     """Its ranks wait in a collective, but for one that has been told to fail."""
 
-    def __init__(
-        self, loop: Loop, server: ForkServer, rendezvous: Rendezvous, config: ParallelConfig, job: Job
-    ) -> None:
-        super().__init__(loop, server, rendezvous, config, job, self._hear, lambda: (None, rendezvous.port))
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, self._hear, lambda: (None, node.rendezvous.port))
         self.heard: list[Command] = []
         self.messages = self.bytes = 0
         self._states: list[RankState] = []
@@ -58,7 +58,7 @@ class SimulatedLauncher(RendezvousClient):
             assignment = message.assignment
             world = tuple(range(assignment.world_size))
             wait = Wait("0", world, "barrier()", world, False, 0.1, 1, 0, exact=False, sequence=1)
-            ranks = world[assignment.first_rank :][: self._job.nproc]
+            ranks = world[assignment.first_rank :][: self._node.job.nproc]
             self._states = [
                 RankState(rank, socket.gethostname(), waits=[wait], stack=_STACK) for rank in ranks
             ]
@@ -75,7 +75,8 @@ class Simulation:
     def add(
         self, rendezvous: Rendezvous, job: Job, config: ParallelConfig | None = None
     ) -> SimulatedLauncher:
-        launcher = SimulatedLauncher(self.loop, self._server, rendezvous, config or ParallelConfig(), job)
+        node = Node(self._server, job, Sink(), config or ParallelConfig(), rendezvous, self.loop)
+        launcher = SimulatedLauncher(node)
         self._stack.enter_context(closing(launcher))
         launcher.connect()
         self.launchers.append(launcher)

@@ -7,13 +7,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError, OarlockError
-from oarlock.launch.forkserver.client import ForkedProcess, ForkServer
-from oarlock.launch.job import Job
-from oarlock.launch.loop import Loop, StopSignals
-from oarlock.launch.output.sink import Sink
-from oarlock.launch.protocol import Command, Notice, Ready, Refusal, Rendezvous, Start, Stop, Update
+from oarlock.launch.forkserver.client import ForkedProcess
+from oarlock.launch.node import Node
+from oarlock.launch.protocol import Command, Notice, Ready, Refusal, Start, Stop, Update
 from oarlock.launch.rendezvous import RendezvousClient
 from oarlock.launch.status import StatusServer
 from oarlock.launch.store import listen, serve_until_killed
@@ -26,33 +23,20 @@ from oarlock.system import network
 
 
 class Agent:
-    """Works in any thread. `spawn` gives only the first four arguments: one host, and no signals."""
+    """Works in any thread."""
 
-    def __init__(
-        self,
-        server: ForkServer,
-        job: Job,
-        config: ParallelConfig,
-        sink: Sink,
-        rendezvous: Rendezvous | None = None,
-        loop: Loop | None = None,
-        signals: StopSignals | None = None,
-    ) -> None:
-        self._server, self._job, self._sink = server, job, sink
-        self._rendezvous = rendezvous or Rendezvous()
-        self._loop, self._signals = loop or Loop(), signals or StopSignals()
+    def __init__(self, node: Node) -> None:
+        self._node, self._sink, self._signals = node, node.sink, node.signals
         self._commands: deque[Command] = deque()
         self._listener: socket.socket | None = None
         self._store: ForkedProcess | None = None
-        self._is_first_store = True
+        self._has_used_endpoint = False
         self._cleanup = ExitStack()
-        self._client = RendezvousClient(
-            self._loop, server, self._rendezvous, config, job, self._on_command, self._open_store
-        )
+        self._client = RendezvousClient(node, self._on_command, self._open_store)
 
     def run(self) -> Report | None:
         """The last failure's report; None after success or a signal. Never leaves a rank alive."""
-        with self._cleanup, closing(self._client), closing(StatusServer(self._loop, self._job)) as status:
+        with self._cleanup, closing(self._client), closing(StatusServer(self._node)) as status:
             try:
                 self._client.connect()
                 while isinstance(stop := self._await_start(), Start):
@@ -77,13 +61,13 @@ class Agent:
             self._commands.append(command)
 
     def _next_command(self, timeout: float = float("inf")) -> Command | None:
-        if not self._loop.run_until(lambda: self._commands or self._signals.first, timeout):
+        if not self._node.loop.run_until(lambda: self._commands or self._signals.first, timeout):
             return None
         self._leave_if_signalled()
         return Stop() if self._signals.first else self._commands.popleft()
 
     def _await_start(self) -> Start | Stop:
-        timeout = self._rendezvous.join_timeout
+        timeout = self._node.rendezvous.join_timeout
         while command := self._next_command(timeout):
             if isinstance(command, Refusal):
                 raise ConfigError(command.why)
@@ -92,21 +76,19 @@ class Agent:
         awaited = self._client.waiting_for or "the other nodes' ranks to end"
         what = f"waited {timeout:g} s at {self._client.address} for {awaited}"
         self._client.leave(f"gave up: it {what}")
-        return Stop(
-            Report("timeout", [], f"timeout: {what}; `--rdzv-conf join_timeout=SECONDS` sets the limit")
-        )
+        hint = "`--rdzv-conf join_timeout=SECONDS` sets the limit"
+        return Stop(Report("timeout", [], f"timeout: {what}; {hint}"))
 
     def _attempt(self, start: Start, status: StatusServer) -> Stop:
-        job, send = replace(self._job, env=self._interfaces(start.peer) | self._job.env), self._client.send
+        job = replace(self._node.job, env=self._interfaces(start.peer) | self._node.job.env)
         self._sink.begin_attempt(start.assignment)
-        group = WorkerGroup(self._server, self._loop, job, start.assignment, self._sink, send)
-        status.group = group
+        group = status.group = WorkerGroup(replace(self._node, job=job), start.assignment, self._client.send)
         with closing(group):
             group.start()
             while isinstance(command := self._next_command(), StackRequest):
                 group.request_stacks(command.by_signal, partial(self._answer, command))
             stop = command if isinstance(command, Stop) else Stop()
-            group.stop(self._signals, stop.report, job.grace if stop.is_orderly else job.grace_after_failure)
+            group.stop(stop.report, job.grace if stop.is_orderly else job.grace_after_failure)
         status.group = None
         self._sink.end_attempt(group.states, stop.report)
         self._close_store()
@@ -121,32 +103,24 @@ class Agent:
 
     def _open_store(self) -> tuple[str | None, int]:
         """Called by the coordinator, whose node has rank 0."""
-        rendezvous = self._rendezvous
-        is_static, is_first, self._is_first_store = (
-            rendezvous.node_rank is not None,
-            self._is_first_store,
-            False,
-        )
+        rendezvous, serves_endpoint = self._node.rendezvous, self._client.serves_endpoint
+        host, is_static = rendezvous.host, rendezvous.node_rank is not None
         address = None if is_static else rendezvous.local_addr
-        if rendezvous.port and not (
-            address or self._client.serves_endpoint or network.is_this_host(rendezvous.host)
-        ):
-            address = network.address_towards(rendezvous.host)
-        # As under torchrun, MASTER_PORT is the port that was given. A restart needs an empty store.
-        port = rendezvous.store_port or (rendezvous.port if is_static else 0)
-        if is_first and port == rendezvous.port and self._client.serves_endpoint:
-            return address, port
-        if self._listener is None:
-            host, flag = rendezvous.host, "--master-port"
-            if rendezvous.port:
-                host, flag = (
-                    network.every_interface(address or host),
-                    "parallel.data.collective_data_service_port",
-                )
-            self._listener = self._cleanup.enter_context(
-                listen(host, 0 if port == rendezvous.port else port, flag)
-            )
-        self._store = self._server.start_helper(self._loop, serve_until_killed, [self._listener.fileno()])
+        if rendezvous.port and not (address or serves_endpoint or network.is_this_host(host)):
+            address = network.address_towards(host)
+        port, flag = rendezvous.store_port or (rendezvous.port if is_static else 0), "--master-port"
+        if port == rendezvous.port:
+            # As under torchrun, MASTER_PORT is the port that was given. A restart needs an empty store.
+            if serves_endpoint and not self._has_used_endpoint:
+                self._has_used_endpoint = True
+                return address, port
+            port = 0
+        if rendezvous.port:
+            host = network.every_interface(address or host)
+            flag = "parallel.data.collective_data_service_port"
+        self._listener = self._listener or self._cleanup.enter_context(listen(host, port, flag))
+        fds = [self._listener.fileno()]
+        self._store = self._node.server.start_helper(self._node.loop, serve_until_killed, fds)
         return address, self._listener.getsockname()[1]
 
     def _close_store(self) -> None:
@@ -156,7 +130,7 @@ class Agent:
 
     def _interfaces(self, peer: str | None) -> dict[str, str]:
         """Gloo would use the host's name, which may be loopback on a cluster, and public on one host."""
-        rendezvous = self._rendezvous
+        rendezvous = self._node.rendezvous
         for host in filter(None, (rendezvous.local_addr, rendezvous.host, peer) if rendezvous.port else ()):
             address = network.address_towards(host)
             if address and not network.is_loopback(address) and (interface := network.interface_of(address)):

@@ -19,6 +19,9 @@ from oarlock.monitor.report import Kind, Report
 from oarlock.monitor.wording import listed, numbered
 from oarlock.system.network import is_loopback
 
+OpenStore = Callable[[], tuple[str | None, int]]
+"""Gives the address and port of an empty store for the ranks. No address means the endpoint's."""
+
 # Nodes that are added together seldom arrive together, and each resizing is a restart.
 _GATHER_NEWCOMERS = 2.0
 
@@ -35,14 +38,14 @@ def silence(rendezvous: Rendezvous) -> str:
 
 
 @dataclass
-class _Node:
+class _Member:
     name: str
     join: Join
     node_rank: int = 0
     ranks: range = range(0)
     """With `node_rank`, its place in the latest attempt. A spare has no ranks."""
     missed_heartbeats: int = 0
-    claimants: list["_Node"] = field(default_factory=list)
+    claimants: list["_Member"] = field(default_factory=list)
     """Nodes that have claimed its node rank since it was last heard. They may be its replacement."""
 
     def __str__(self) -> str:
@@ -57,8 +60,6 @@ class _Node:
 
 
 class Coordinator:
-    """`open_store` gives the address and port of an empty store for the ranks. None means the endpoint's."""
-
     def __init__(
         self,
         loop: Loop,
@@ -66,13 +67,13 @@ class Coordinator:
         config: ParallelConfig,
         max_restarts: int,
         send: Callable[[str, Command], object],
-        open_store: Callable[[], tuple[str | None, int]],
+        open_store: OpenStore,
     ) -> None:
         self._loop, self._rendezvous, self._config = loop, rendezvous, config
         self._max_restarts, self._send, self._open_store = max_restarts, send, open_store
-        self.nodes: dict[str, _Node] = {}
+        self.nodes: dict[str, _Member] = {}
         """In the order of joining, which puts the coordinator's own node first."""
-        self._running: dict[str, _Node] = {}
+        self._running: dict[str, _Member] = {}
         self._stopping: set[str] = set()
         """The nodes whose ranks of the last attempt may still be alive."""
         self._detector: FailureDetector | None = None
@@ -86,7 +87,7 @@ class Coordinator:
     def receive(self, sender: str, message: protocol.FromNode) -> None:
         if (node := self.nodes.get(sender)) is None:
             if isinstance(message, Join):
-                self._admit(_Node(sender, message))
+                self._admit(_Member(sender, message))
             return
         node.missed_heartbeats = 0
         while node.claimants and not isinstance(message, protocol.Leave):
@@ -119,7 +120,7 @@ class Coordinator:
         hosts = listed([node.join.host for node in self.nodes.values()], 6)
         return f"{count} more node{'s' * (count > 1)} of {rendezvous.node_range} (so far: {hosts})"
 
-    def _admit(self, node: _Node) -> None:
+    def _admit(self, node: _Member) -> None:
         if self._outcome:
             # After a job that ran, the newcomer is of the next one, and tries again when this store closes.
             if not self._has_started:
@@ -141,11 +142,11 @@ class Coordinator:
             else:
                 self._try_start()
 
-    def _holder_of_rank(self, node: _Node) -> _Node | None:
+    def _holder_of_rank(self, node: _Member) -> _Member | None:
         holders = (other for other in self.nodes.values() if other.join.node_rank == node.join.node_rank)
         return None if node.join.node_rank is None else next(holders, None)
 
-    def _objection(self, node: _Node) -> str:
+    def _objection(self, node: _Member) -> str:
         """Why this node cannot be of the same job as those that have joined."""
         first = next(iter(self.nodes.values()), node)
         for key in first.join.agreed | node.join.agreed:
@@ -159,7 +160,7 @@ class Coordinator:
             )
         return ""
 
-    def _participants(self) -> list[_Node]:
+    def _participants(self) -> list[_Member]:
         """The most nodes whose ranks fit the config, by node rank. Raises if no further node could help."""
         least, most = self._rendezvous.min_nodes, self._rendezvous.max_nodes
         nodes = sorted(self.nodes.values(), key=lambda node: node.join.node_rank or 0)[:most]
@@ -187,7 +188,7 @@ class Coordinator:
         if nodes:
             self._start(nodes)
 
-    def _start(self, nodes: list[_Node]) -> None:
+    def _start(self, nodes: list[_Member]) -> None:
         joins = [node.join for node in nodes]
         firsts = list(accumulate((join.nproc for join in joins), initial=0))
         address, port = self._open_store()
@@ -240,7 +241,7 @@ class Coordinator:
             stop.restart = f"restart {self._restarts} of {self._max_restarts}"
             self._stop(stop)
 
-    def _remove(self, node: _Node, stop: Stop) -> None:
+    def _remove(self, node: _Member, stop: Stop) -> None:
         is_own = node.name == next(iter(self.nodes))
         del self.nodes[node.name]
         self._stopping.discard(node.name)

@@ -13,6 +13,7 @@ from oarlock.launch.agent import Agent
 from oarlock.launch.forkserver.client import PRELOAD, ForkServer
 from oarlock.launch.job import FILES_PER_RANK, Job, check_open_files
 from oarlock.launch.loop import Loop, StopSignals
+from oarlock.launch.node import Node
 from oarlock.launch.output.console import Console
 from oarlock.launch.output.logs import LogOptions, elastic_error
 from oarlock.launch.protocol import Rendezvous
@@ -46,7 +47,7 @@ def launch(
             console.notice(note)
         _remove_old_report(report_file)
         with closing(_start_server(job, preload)) as server:
-            report = Agent(server, job, config, console, rendezvous, loop, signals).run()
+            report = Agent(Node(server, job, console, config, rendezvous, loop, signals)).run()
         if report:
             _write_report(report, report_file, console)
             console.notice(report.message)

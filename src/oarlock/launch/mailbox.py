@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from oarlock.errors import ConfigError
-from oarlock.launch.forkserver.client import ForkServer
-from oarlock.launch.loop import Connection, Loop, encode
+from oarlock.launch.loop import Connection, encode
+from oarlock.launch.node import Node
 from oarlock.launch.protocol import COORDINATOR, Envelope, Leave, Message, Rendezvous
 from oarlock.launch.store import host_store, ignore_job_signals, listen
 from oarlock.system import network
@@ -55,7 +55,6 @@ class Endpoint:
     """Has the listening socket of the launchers' store, if this is the node to serve it."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
-        self.rendezvous = rendezvous
         self.listener: socket.socket | None = None
         self._claim = socket.socket(socket.AF_UNIX)
         if not _may_serve(rendezvous):
@@ -81,19 +80,14 @@ def _may_serve(rendezvous: Rendezvous) -> bool:
 
 class Mailbox:
     def __init__(
-        self,
-        server: ForkServer,
-        loop: Loop,
-        endpoint: Endpoint,
-        name: str,
-        on_event: Callable[[Event], object],
+        self, node: Node, endpoint: Endpoint, name: str, on_event: Callable[[Event], object]
     ) -> None:
-        self._loop = loop
+        loop = self._loop = node.loop
         ours, theirs = socket.socketpair()
         self._connection: Connection[Event] = Connection(loop, ours, Event, on_event, lambda: on_event(None))
         with theirs:
             fds = [theirs.fileno(), *([endpoint.listener.fileno()] if endpoint.listener else [])]
-            self._process = server.start_helper(loop, partial(_run_client, endpoint.rendezvous, name), fds)
+            self._process = node.server.start_helper(loop, partial(_run_client, node.rendezvous, name), fds)
 
     def post(self, recipient: str, message: object) -> None:
         self._connection.send((recipient, msgspec.json.encode(message).decode()))
@@ -119,14 +113,13 @@ class _StoreClient:
     def __init__(self, rendezvous: Rendezvous, name: str, launcher: socket.socket) -> None:
         self._rendezvous, self._name, self._launcher = rendezvous, name, launcher
         # Static nodes need no id to find each other, so they can be told if their ids differ.
-        self._job = "oarlock/" + (
-            "static" if rendezvous.node_rank is not None else f"c10d/{rendezvous.run_id}"
-        )
-        self._served: list[TCPStore] = []
+        self._job = f"oarlock/c10d/{rendezvous.run_id}" if rendezvous.node_rank is None else "oarlock/static"
+        self._as_coordinator = {_SERVED_FOR: f"{name} {self._job}"}
+        self._served: list[object] = []
 
     def run(self, listener: int | None) -> None:
         if listener is not None:
-            self._serve(listener, f"{self._name} {self._job}")
+            self._serve(listener, self._as_coordinator)
         store, connected = self._find_job()
         inbox = _connect(store.host, store.port)
         inbox.set_timeout(_FOR_EVER)
@@ -138,10 +131,18 @@ class _StoreClient:
             store.queue_push(f"{self._job}/{COORDINATOR}", killed)
         store.check([_SERVED_FOR])  # Its answer shows that all before it has arrived.
 
-    def _serve(self, listener: int, served_for: str) -> "TCPStore":
+    def _serve(self, listener: int, keys: dict[str, str]) -> None:
         self._served.append(store := host_store(listener))
-        store.set(_SERVED_FOR, served_for)
-        return store
+        for key, value in keys.items():
+            store.compare_set(key, "", value)
+
+    def _serve_endpoint_if_free(self, keys: dict[str, str]) -> bool:
+        with suppress(ConfigError):
+            if listener := (endpoint := Endpoint(self._rendezvous)).listener:
+                self._served.append(endpoint)
+                self._serve(listener.detach(), keys)
+                return True
+        return False
 
     def _find_job(self) -> tuple["TCPStore", Connected]:
         """The store with the job's queues. The node that serves it coordinates."""
@@ -163,6 +164,7 @@ class _StoreClient:
                     else "not a c10d store"
                 )
                 self._launcher.sendall(encode(Unreachable(why)))
+                self._serve_endpoint_if_free(self._as_coordinator)  # Another job may have just left it.
                 time.sleep(pause := min(pause * 1.5, 0.5))
 
     def _meet_as_guest(self, shared: "TCPStore") -> tuple["TCPStore", Connected]:
@@ -178,7 +180,7 @@ class _StoreClient:
                 )
                 ours = f"{rendezvous.local_addr or host} {listener.getsockname()[1]}"
                 if shared.compare_set(key, "", ours).decode() == ours:
-                    self._serve(listener.detach(), f"{self._name} {self._job}")
+                    self._serve(listener.detach(), self._as_coordinator)
         address = shared.get(key).decode()
         host, port = address.split(" ")
         try:
@@ -193,11 +195,7 @@ class _StoreClient:
 
     def _inherit_endpoint(self, key: str, address: str) -> None:
         """Serves the endpoint once the other job has ended, so that later nodes still find this one."""
-        while True:
-            with suppress(ConfigError):
-                self._endpoint = Endpoint(self._rendezvous)
-                if listener := self._endpoint.listener:
-                    return self._serve(listener.detach(), "nobody").set(key, address)
+        while not self._serve_endpoint_if_free({key: address, _SERVED_FOR: "nobody"}):
             time.sleep(0.2)
 
     def _forward(self, store: "TCPStore") -> bool:

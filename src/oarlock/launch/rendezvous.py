@@ -11,15 +11,12 @@ from typing import Any
 import msgspec
 
 from oarlock import __version__
-from oarlock.config import ParallelConfig
 from oarlock.config.address import join_endpoint
 from oarlock.config.tables import show
 from oarlock.launch import mailbox, protocol
-from oarlock.launch.coordinator import Coordinator, node_lost, silence
-from oarlock.launch.forkserver.client import ForkServer
-from oarlock.launch.job import Job
-from oarlock.launch.loop import Loop
-from oarlock.launch.protocol import Command, FromNode, KeepAlive, Notice, Rendezvous, Start, Stop, Update
+from oarlock.launch.coordinator import Coordinator, OpenStore, node_lost, silence
+from oarlock.launch.node import Node
+from oarlock.launch.protocol import Command, FromNode, KeepAlive, Notice, Start, Stop, Update
 from oarlock.monitor.report import Kind, Report
 from oarlock.system import network
 
@@ -32,18 +29,10 @@ class RendezvousClient:
     `on_command` gets all that the coordinator says but its heartbeats, and a `Stop` if that is lost.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        server: ForkServer,
-        rendezvous: Rendezvous,
-        config: ParallelConfig,
-        job: Job,
-        on_command: Callable[[Command], object],
-        open_store: Callable[[], tuple[str | None, int]],
-    ) -> None:
-        self._loop, self._server, self._rendezvous = loop, server, rendezvous
-        self._config, self._job, self._on_command, self._open_store = config, job, on_command, open_store
+    def __init__(self, node: Node, on_command: Callable[[Command], object], open_store: OpenStore) -> None:
+        loop, rendezvous = node.loop, node.rendezvous
+        self._node, self._loop, self._rendezvous = node, loop, rendezvous
+        self._on_command, self._open_store = on_command, open_store
         self._name = os.urandom(8).hex()
         self.address = join_endpoint(rendezvous.host, rendezvous.port)
         self._endpoint = mailbox.Endpoint(rendezvous) if rendezvous.port else None
@@ -67,9 +56,7 @@ class RendezvousClient:
         if self._endpoint is None:
             self._join(is_coordinator=True)
         elif not self._has_left:
-            self._mailbox = mailbox.Mailbox(
-                self._server, self._loop, self._endpoint, self._name, self._on_event
-            )
+            self._mailbox = mailbox.Mailbox(self._node, self._endpoint, self._name, self._on_event)
 
     def send(self, message: FromNode) -> None:
         if coordinator := self._coordinator:
@@ -126,7 +113,7 @@ class RendezvousClient:
             self._receive(mail)
 
     def _join(self, is_coordinator: bool) -> None:
-        rendezvous, job = self._rendezvous, self._job
+        rendezvous, job = self._rendezvous, self._node.job
         agreed = {
             "Oarlock's version": __version__,
             "--nnodes": rendezvous.node_range,
@@ -135,7 +122,7 @@ class RendezvousClient:
             "--collectives": job.env.get("OARLOCK_COLLECTIVES") or "auto",
             "--rdzv-conf keep_alive_interval": f"{rendezvous.keep_alive_interval:g}",
         }
-        for key, value in self._config.settings().items():
+        for key, value in self._node.config.settings().items():
             if not key.startswith("data.collective_"):
                 agreed[f"parallel.{key}"] = show(value)
         address = (
@@ -147,7 +134,7 @@ class RendezvousClient:
         )
         if is_coordinator:
             self._coordinator = Coordinator(
-                self._loop, rendezvous, self._config, job.max_restarts, self._deliver, self._open_store
+                self._loop, rendezvous, self._node.config, job.max_restarts, self._deliver, self._open_store
             )
             # At once, before any mail that is waiting: the first to join gets rank 0, and serves the store.
             self._coordinator.receive(self._name, join)
@@ -185,7 +172,7 @@ class RendezvousClient:
 
     def _keep_alive(self) -> None:
         self._loop.after(self._rendezvous.keep_alive_interval, self._keep_alive)
-        self._server.resume()
+        self._node.server.resume()
         if self._has_left:
             return
         self.send(KeepAlive())

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from oarlock.launch.job import Assignment, Job
-from oarlock.launch.loop import Loop, encode
+from oarlock.launch.job import Assignment
+from oarlock.launch.loop import encode
+from oarlock.launch.node import Node
 from oarlock.launch.worker_group import WorkerGroup
 from oarlock.monitor.stacks import printable
 from oarlock.monitor.state import RankState
@@ -38,8 +39,8 @@ def _folder() -> Path:
 class StatusServer:
     """Answers each connection with one `JobStatus`. A job that cannot listen runs all the same."""
 
-    def __init__(self, loop: Loop, job: Job) -> None:
-        self._loop, self._title = loop, printable(" ".join(job.title))
+    def __init__(self, node: Node) -> None:
+        self._loop, self._title = node.loop, printable(" ".join(node.job.title))
         self.group: WorkerGroup | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         self._path: Path | None = None
@@ -49,7 +50,7 @@ class StatusServer:
             self._listener.listen()
             # Only now does it get the name that `running_jobs` looks for, and removes if nobody listens.
             self._path = path.rename(path.with_suffix(".job"))
-            loop.watch(self._listener.fileno(), self._accept)
+            node.loop.watch(self._listener.fileno(), self._accept)
 
     def close(self) -> None:
         if self._path:

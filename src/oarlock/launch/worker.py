@@ -11,10 +11,11 @@ from functools import partial
 from typing import Literal
 
 from oarlock.launch.forkserver.child import ProcessSpec
-from oarlock.launch.forkserver.client import ForkedProcess, ForkServer
+from oarlock.launch.forkserver.client import ForkedProcess
 from oarlock.launch.job import Assignment, Job, rank_environment
-from oarlock.launch.loop import Connection, Loop
-from oarlock.launch.output.sink import STD_STREAMS, Sink, StdStream
+from oarlock.launch.loop import Connection
+from oarlock.launch.node import Node
+from oarlock.launch.output.sink import STD_STREAMS, StdStream
 from oarlock.launch.rank.heartbeat import STACK_SIGNAL, Heartbeat
 from oarlock.launch.rank.main import run_rank
 from oarlock.launch.rank.script import Script
@@ -33,15 +34,9 @@ class Worker:
     """`on_event` is also told whether the state has changed in a way that the coordinator has to know."""
 
     def __init__(
-        self,
-        server: ForkServer,
-        loop: Loop,
-        job: Job,
-        assignment: Assignment,
-        local_rank: int,
-        sink: Sink,
-        on_event: Callable[["Worker", bool], None],
+        self, node: Node, assignment: Assignment, local_rank: int, on_event: Callable[["Worker", bool], None]
     ) -> None:
+        job, loop, sink = node.job, node.loop, node.sink
         self.state = RankState(assignment.first_rank + local_rank, socket.gethostname())
         self.owes_stack = self.is_saving = False
         self._local_rank, self._loop, self._sink, self._on_event = local_rank, loop, sink, on_event
@@ -68,7 +63,7 @@ class Worker:
                 handed_over.callback(os.close, fd)
             if not self._is_program:
                 fds += [theirs.fileno(), self._dump, *job.files(local_rank)]
-            self.process = ForkedProcess(server, loop, spec, fds, self._on_exit)
+            self.process = ForkedProcess(node.server, loop, spec, fds, self._on_exit)
 
     def request_stack(self, by_signal: bool) -> None:
         """`owes_stack` stays true until the rank has answered, or is given up on."""

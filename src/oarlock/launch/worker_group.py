@@ -5,29 +5,21 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from oarlock.launch.forkserver.client import ForkServer
-from oarlock.launch.job import Assignment, Job
-from oarlock.launch.loop import Loop, StopSignals
-from oarlock.launch.output.sink import Sink
+from oarlock.launch.job import Assignment
+from oarlock.launch.node import Node
 from oarlock.launch.protocol import Update
 from oarlock.launch.worker import Worker
 from oarlock.monitor.report import Report
 from oarlock.monitor.state import RankState, States
 from oarlock.monitor.wording import numbered
 
+_SAVE = "finish a save"
+
 
 class WorkerGroup:
-    def __init__(
-        self,
-        server: ForkServer,
-        loop: Loop,
-        job: Job,
-        assignment: Assignment,
-        sink: Sink,
-        send: Callable[[Update], object],
-    ) -> None:
-        self._server, self._loop, self._job, self._sink, self._send = server, loop, job, sink, send
-        self.assignment, self.started_at = assignment, loop.clock()
+    def __init__(self, node: Node, assignment: Assignment, send: Callable[[Update], object]) -> None:
+        self._node, self._loop, self._send = node, node.loop, send
+        self.assignment, self.started_at = assignment, node.loop.clock()
         self._workers: list[Worker] = []
         self._callbacks: list[Callable[[list[RankState]], object]] = []
         self._is_stopping = False
@@ -38,18 +30,8 @@ class WorkerGroup:
         return {worker.state.rank: structs.replace(worker.state) for worker in self._workers}
 
     def start(self) -> None:
-        for local_rank in range(self._job.nproc):
-            self._workers.append(
-                Worker(
-                    self._server,
-                    self._loop,
-                    self._job,
-                    self.assignment,
-                    local_rank,
-                    self._sink,
-                    self._on_event,
-                )
-            )
+        for local_rank in range(self._node.job.nproc):
+            self._workers.append(Worker(self._node, self.assignment, local_rank, self._on_event))
 
     def request_stacks(self, by_signal: bool, callback: Callable[[list[RankState]], object]) -> None:
         """Calls back with every rank's state, sampled anew. Earlier callers are served by this too."""
@@ -58,22 +40,22 @@ class WorkerGroup:
         self._callbacks.append(callback)
         self._reply_if_complete()
 
-    def stop(self, signals: StopSignals, report: Report | None, grace: float) -> None:
+    def stop(self, report: Report | None, grace: float) -> None:
         """Asks the ranks to end, and gives them their time. A signal to the launcher is passed on instead."""
-        self._is_stopping = True
+        self._is_stopping, signals = True, self._node.signals
         # A save needs every rank, so none is disturbed while one is writing.
-        self._wait_for(lambda worker: worker.is_saving, "finish a save", self._job.grace, report, signals)
+        self._wait_for(_SAVE, self._node.job.grace, report)
         if not signals.first:
             for worker in self._workers:
                 worker.interrupt(signal.SIGTERM, spare_if_ending=True)
-            self._wait_for(lambda worker: True, "end", grace, report, signals)
-            self._wait_for(lambda worker: worker.is_saving, "finish a save", self._job.grace, report, signals)
+            self._wait_for("end", grace, report)
+            self._wait_for(_SAVE, self._node.job.grace, report)  # A handler of SIGTERM may have begun one.
         if signals.first:
             # Python ignores SIGPIPE, which here only means that nobody reads the output any more.
             number = signal.SIGTERM if signals.first == signal.SIGPIPE else signals.first
             for worker in self._workers:
                 worker.interrupt(number, spare_if_ending=False)
-            self._loop.run_until(lambda: not self._running() or signals.is_urgent, self._job.grace)
+            self._loop.run_until(lambda: not self._running() or signals.is_urgent, self._node.job.grace)
 
     def close(self) -> None:
         """Leaves no process of the attempt alive."""
@@ -94,23 +76,15 @@ class WorkerGroup:
     def _running(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.process.is_running]
 
-    def _wait_for(
-        self,
-        is_busy: Callable[[Worker], bool],
-        what: str,
-        limit: float,
-        report: Report | None,
-        signals: StopSignals,
-    ) -> None:
+    def _wait_for(self, what: str, limit: float, report: Report | None) -> None:
         def busy() -> list[int]:
-            return (
-                [] if signals.first else [worker.state.rank for worker in self._running() if is_busy(worker)]
-            )
+            workers = [] if self._node.signals.first else self._running()
+            return [worker.state.rank for worker in workers if worker.is_saving or what != _SAVE]
 
         if not self._loop.run_until(lambda: not busy(), min(1.0, limit)) and limit > 1:
             # The report has to come last, but its first line need not wait.
             headline = report.message.splitlines()[0] + "; " if report else ""
-            self._sink.notice(f"{headline}giving {numbered('rank', busy())} up to {limit:g} s to {what}")
+            self._node.sink.notice(f"{headline}giving {numbered('rank', busy())} up to {limit:g} s to {what}")
             self._loop.run_until(lambda: not busy(), limit - 1)
 
     def _reply_if_complete(self) -> None:

@@ -14,11 +14,12 @@ from datetime import timedelta
 from functools import partial
 from typing import IO, Any, Literal, TypeVar
 
-from oarlock.config import ConfigSource, ParallelConfig, load_config
+from oarlock.config import ConfigSource, load_config
 from oarlock.config.sources import FILE_VARIABLE, FLAGS_VARIABLE
 from oarlock.errors import ConfigError, JobFailed
 from oarlock.launch.agent import Agent
 from oarlock.launch.job import FILES_PER_RANK, Job, check_open_files, with_thread_default
+from oarlock.launch.node import Node
 from oarlock.launch.output.lines import Lines
 from oarlock.launch.output.sink import STD_STREAMS, Sink, StdStream
 from oarlock.launch.spawn import rank
@@ -112,7 +113,7 @@ def run_on_ranks(
             timeouts=timeouts,
             files=lambda local_rank: [call.fileno(), replies[local_rank].fileno()],
         )
-        if report := Agent(server, job, ParallelConfig(), _CallerOutput(nproc)).run():
+        if report := Agent(Node(server, job, _CallerOutput(nproc))).run():
             failure = JobFailed(report.message, report.kind, report.culprits)
             return SpawnOutcome([], failure, _exceptions(replies, report.culprits, known))
         if silent := [number for number, reply in enumerate(replies) if _kind(reply) != rank.RESULT]:
