@@ -78,9 +78,9 @@ def test_a_killed_launcher_is_noticed(launch):
 
 
 def test_an_elastic_job_grows_shrinks_and_ends_with_one_processs_weights(hosts, start, tmp_path):
-    meeting = "--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", hosts[0].address
+    rendezvous = "--nnodes", "1:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", hosts[0].address
     options = "--rdzv-id", "test", "--rdzv-conf", "last_call_timeout=1", "--max-restarts", 1
-    command = "oarlock", "run", *meeting, *options, "-n", 2, "--fsdp", SCRIPTS / "elastic.py", "weights.pt"
+    command = "oarlock", "run", *rendezvous, *options, "-n", 2, "--fsdp", SCRIPTS / "elastic.py", "weights.pt"
 
     first = start(hosts[0].command(*command))
     first.wait_for("reached step 3 on 2 ranks")

@@ -74,6 +74,7 @@ def test_the_profiler_starts_without_an_error(job):
     assert "ERROR" not in job("with torch.profiler.profile(): torch.ones(2) + 1", 1).succeeded().stderr()
 
 
+@pytest.mark.heavy
 def test_a_job_runs_without_the_calls_that_a_build_may_lack(launch, tmp_path):
     source = """
         import ctypes, os, time

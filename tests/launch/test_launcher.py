@@ -60,6 +60,7 @@ def test_the_ranks_environment_is_torchruns(launch, tmp_path):
     ]
 
 
+@pytest.mark.heavy
 def test_every_restart_recovers_with_an_empty_store_and_the_code_on_disk(launch, tmp_path):
     write(
         tmp_path / "preloaded.py",
@@ -250,6 +251,7 @@ def test_cpu_means_the_cores_that_may_be_used(launch):
     )
 
 
+@pytest.mark.heavy
 def test_a_preload_that_fails_gets_one_line(launch, tmp_path):
     (line,) = (
         launch("--preload", "no_such_module", write(tmp_path / "empty.py", "")).ends(2).stderr.splitlines()

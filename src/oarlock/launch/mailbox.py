@@ -63,7 +63,7 @@ class Endpoint:
         # On Linux the claim tells another launcher on this host, which may hold the port, from a stranger.
         with suppress(OSError if sys.platform == "linux" else ConfigError):
             if sys.platform == "linux":
-                self._claim.bind(f"\0oarlock-meeting-{rendezvous.port}")
+                self._claim.bind(f"\0oarlock-endpoint-{rendezvous.port}")
             self.listener = listen(network.every_interface(rendezvous.host), rendezvous.port, flag)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ start and exit; if the asker hangs that up, the child gets SIGTERM.
 
 import atexit
 import gc
+import io
 import json
 import os
 import selectors
@@ -50,8 +51,7 @@ def fork_from_caller(control: socket.socket) -> int:
         gc.freeze()
         atexit._clear()
         callers_streams = sys.stdout, sys.stderr  # noqa: F841
-        sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
-        sys.stderr = open(2, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115
+        sys.stdout, sys.stderr = _unbuffered(1, "strict"), _unbuffered(2, "backslashreplace")
         child.become(_Server(control, owner, error="").serve(), None)
         code = 0
     except SystemExit as stop:
@@ -192,6 +192,11 @@ class _Server:
                         process.kill()
             time.sleep(0.01)
         os._exit(0)
+
+
+def _unbuffered(fd: int, errors: str) -> io.TextIOWrapper:
+    """As under `python -u`. A buffered file fails if a signal handler prints in the middle of a write."""
+    return io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), errors=errors, write_through=True)
 
 
 def _tell(status: socket.socket, event: str, value: int | str) -> bool:

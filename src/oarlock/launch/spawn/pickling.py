@@ -15,7 +15,7 @@ import cloudpickle
 from oarlock.system import memory
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
 
@@ -52,7 +52,7 @@ def _tensor(storage: Any, dtype: Any, view: Any, requires_grad: bool) -> Any:
     return empty.set_(storage, *view).requires_grad_(requires_grad)
 
 
-class CallPickler(_Pickler):
+class CallPickler(_TensorPickler):
     """Sends code by name where a rank can import it, and by value where it cannot."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -122,7 +122,7 @@ def every_class() -> list[type]:
     return list(found.values())
 
 
-class ReplyPickler(_Pickler):
+class ReplyPickler(_TensorPickler):
     """Refers by number to the definitions that the caller has.
 
     cloudpickle would send copies back, and overwrite the methods of the caller's classes with them.
