@@ -317,6 +317,9 @@ class Queue(nn.Module):
         self.length = length
         self.register_load_state_dict_pre_hook(Queue.resize)
 
+    def forward(self, x):
+        return x
+
     def resize(self, state, prefix, *_):
         self.length = len(state[f"{prefix}items"])
         self.items = torch.empty(self.length)
@@ -344,3 +347,27 @@ def test_a_buffer_that_keeps_its_shape_is_refused_and_the_others_stay_as_they_we
         oarlock.load(tmp_path, module)
     assert_identical(module.state_dict(), before)
     assert module[1].items is items and module[1].length == 2
+
+
+@pytest.mark.parametrize(
+    "config", [{"pipeline": {"stage_count": 2}}, {"mode": "fsdp"}], ids=["pipeline", "fsdp"]
+)
+def test_resized_buffers_load_under_a_layout_and_from_it(tmp_path, config):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), Queue(0)) for _ in range(2)))
+
+    def check(world):
+        model = oarlock.parallelize(make())
+        oarlock.load(tmp_path / "one", model)
+        oarlock.save(tmp_path / "two", model)
+
+    saved, loaded = make(), make()
+    for index, block in enumerate(saved):
+        block[1].items = torch.rand(3 + index)
+    with oarlock.init():
+        oarlock.save(tmp_path / "one", saved)
+    oarlock.spawn(check, 2, config=config, timeout=120)
+    with oarlock.init():
+        oarlock.load(tmp_path / "two", loaded)
+    assert_identical(loaded.state_dict(), saved.state_dict())

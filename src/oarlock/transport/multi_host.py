@@ -129,10 +129,13 @@ class MultiHost:
 
     def _read_notice(self, queued: QueuedOp) -> Failure | None:
         """Why another rank will not do its part. Gloo tells only of a process that has ended."""
-        with suppress(RuntimeError):  # the store may have gone with its rank
+        try:
             if self._store.check([f"stopped/{queued.sequence}"]):
                 first = self._store.get(f"stopped/{queued.sequence}").partition(b"\n")[0]
                 return self._failure(queued, *json.loads(first))
+        except RuntimeError as error:
+            if not failures.is_ours(error):  # else the store has gone with its rank
+                raise
         return None
 
     def _post_notice(self, why: Failure | str) -> None:
