@@ -344,3 +344,16 @@ def test_after_a_failure_every_rank_may_finish_its_background_save(job, tmp_path
     """
     job(source, grace=grace, grace_after_failure=0.1).failed("exception", [1])
     assert sorted(path.name for path in tmp_path.glob("saved*")) == saved
+
+
+def test_the_checkpoint_that_was_being_written_at_a_failure_is_whole(job):
+    source = """
+        import oarlock
+        oarlock.init()
+        os.fsync = lambda fd: time.sleep(0.3)
+        oarlock.save("saved", torch.nn.Linear(2, 2), wait=False)
+        time.sleep(600) if rank == 0 else 1 / 0
+    """
+    job(source, grace_after_failure=0.01).failed("exception", [1])
+    loading = "import oarlock; oarlock.init(); oarlock.load('saved', torch.nn.Linear(2, 2))"
+    job(loading, 1).succeeded()

@@ -117,6 +117,7 @@ def test_a_module_beside_the_script_wins_over_a_preloaded_one(job, tmp_path):
     job("import sympy; assert sympy.mine", 1, prelude="").succeeded()
 
 
+@pytest.mark.heavy
 def test_a_variable_that_the_source_does_not_show_still_takes_effect(job):
     source = """
         import os; os.environ["aten_cpu_capability".upper()] = "default"

@@ -36,7 +36,9 @@ def test_results_come_in_rank_order():
     assert results == [(10, "a", [1]), (11, "a", [1]), (12, "a", [1])]
 
 
-@pytest.mark.parametrize("start_method", ["forkserver", "fork", "spawn"])
+@pytest.mark.parametrize(
+    "start_method", ["forkserver", "fork", pytest.param("spawn", marks=pytest.mark.heavy)]
+)
 def test_every_start_method_returns_the_callers_own_classes(start_method):
     method = Point.scaled
     results = oarlock.spawn(lambda world, p: Point(total(world, p.x)), 2, Point(1), start_method=start_method)

@@ -16,6 +16,7 @@ def examples(heading):
     return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 
+@pytest.mark.heavy
 def test_from_a_script(tmp_path):
     (script,) = examples("From a script")
     # Plain pickle finds a class by its name in `__main__`, which in a rank is not the script.
