@@ -7,6 +7,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from hypothesis import settings
+
+settings.register_profile("long", max_examples=1000)
 
 # The tests may themselves run under a scheduler, or in a shell that is set up for a job.
 _JOB_PREFIXES = ("OARLOCK_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "MASTER_")

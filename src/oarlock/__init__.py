@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from oarlock.data import Batches, Stream
     from oarlock.data.rows import Microbatches
     from oarlock.launch.spawn import spawn
-    from oarlock.parallel.compose import parallelize
-    from oarlock.parallel.model import ParallelModel
+    from oarlock.parallel.model import ParallelModel, parallelize
     from oarlock.transport import use_shared_memory
     from oarlock.world import World, init
 
@@ -48,7 +47,7 @@ _HOMES = {
     "World": "world",
     "init": "world",
     "load": "checkpoint",
-    "parallelize": "parallel.compose",
+    "parallelize": "parallel.model",
     "save": "checkpoint",
     "spawn": "launch.spawn",
     "use_shared_memory": "transport",

@@ -8,7 +8,8 @@ MODELS = ("llama", "qwen3", "gpt2", "bert", "vit", "t5", "mixtral")
 def preloaded(monkeypatch):
     """One warm server for all these tests, so that no rank spends seconds on imports."""
     modules = [
-        "oarlock.parallel.compose",
+        "oarlock.parallel.model",
+        "peft",
         *(f"transformers.models.{name}.modeling_{name}" for name in MODELS),
     ]
     monkeypatch.setenv("OARLOCK_PRELOAD", ",".join(modules))

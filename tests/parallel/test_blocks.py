@@ -1,20 +1,22 @@
+import pickle
 from itertools import combinations, pairwise
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import real_models
 from support.odd_models import Block, Net
 from torch import nn
 
-from oarlock import ConfigError
+from oarlock import ConfigError, ParallelConfig
 from oarlock.parallel.blocks import find_blocks
-from oarlock.parallel.pipeline.split import balance, split
-from oarlock.parallel.slots import parameter_slots
+from oarlock.parallel.pipeline.partition import balance
+from oarlock.parallel.plan import make_plan
 
 
 def names(module, blocks=None):
-    return [block.name for block in find_blocks(module, parameter_slots(module), blocks)]
+    return [names[0] for names in find_blocks(module, blocks)]
 
 
 def test_blocks_are_found():
@@ -55,17 +57,29 @@ def test_blocks_can_be_named():
 
 
 def test_other_parameters_go_to_the_stage_that_is_likely_to_need_them():
-    model = real_models.t5()
-    weights = parameter_slots(model)
-    blocks = find_blocks(model, weights, None)
-    stages = split(model, blocks, weights, 3, 1)
-    assert {slot.name: stages.owner[slot] for slot in stages.outer} == {
+    with torch.device("meta"):
+        model = real_models.t5()
+    plan = make_plan(model, ParallelConfig(pipeline={"stage_count": 3}))
+    assert [block.stage for block in plan.blocks if block.hands_over] == [0, 1]
+    assert {name: each.stage for name, each in plan.parameters.items() if each.block is None} == {
         "shared.weight": 0,
         "encoder.final_layer_norm.weight": 1,
         "decoder.final_layer_norm.weight": 2,
     }
     with pytest.raises(ConfigError, match=r"4 stages x 2 virtual stages needs at least 8 blocks .* has 6"):
-        split(model, blocks, weights, 4, 2)
+        make_plan(model, ParallelConfig(pipeline={"stage_count": 4, "virtual_stages_per_rank": 2}))
+
+
+def test_a_plan_is_plain_data_made_without_values():
+    with torch.device("meta"):
+        model = real_models.llama()
+    config = ParallelConfig(pipeline={"stage_count": 2}, tensor={"size": 2})
+    plan = make_plan(model, config, fsdp=True)
+    assert pickle.loads(pickle.dumps(plan)) == plan
+    down = plan.parameters["model.layers.3.mlp.down_proj.weight"]
+    assert (down.stage, down.block, down.tensor_dim, down.sharded) == (1, "model.layers.3", 1, True)
+    assert plan.parameters["model.embed_tokens.weight"].names[1] == "lm_head.weight"
+    assert {name.split(".", 3)[3] for name in plan.tensor.regions} == {"self_attn", "mlp"}
 
 
 @settings(derandomize=True, deadline=None)

@@ -22,7 +22,7 @@ def held_share(world):
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     model.forward_backward(lambda net, x: net(x).mean(), torch.ones(2, 1024))
     optimizer.step()
-    tensors = [*net.parameters(), *(each.grad for each in net.parameters() if each.grad is not None)]
+    tensors = [*model.parameters(), *(each.grad for each in net.parameters() if each.grad is not None)]
     tensors += [state["momentum_buffer"] for state in optimizer.state.values()]
     storages = {local(tensor).untyped_storage() for tensor in tensors}
     return sum(storage.nbytes() for storage in storages) / (3 * whole), resident
@@ -49,4 +49,4 @@ def elements_reduced(world):
 def test_gradients_are_reduced_once_a_step_in_a_bucket(collectives, monkeypatch):
     monkeypatch.setenv("OARLOCK_COLLECTIVES", collectives)
     for sizes, parameters in oarlock.spawn(elements_reduced, 2, config=layout(microbatches=4), timeout=120):
-        assert sizes == [parameters, 1]
+        assert sizes == [parameters, 3]  # The second holds the loss.

@@ -117,7 +117,7 @@ def test_evaluate_counts_each_sample_once(world):
     assert (
         totals["right"] == fn(reference.eval(), (x, y, x))["right"] and totals["right"].dtype == torch.int64
     )
-    assert state_of(model).module.training
+    assert model.module.training
     uneven = [(x, y)] * (1 + world.layout.data_parallel_rank)
     expected = 27 if world.runtime.data_parallel_size > 1 else 9
     assert model.evaluate(lambda net, batch: net(batch[0]).isfinite().all(1).sum(), uneven) == expected
@@ -134,12 +134,13 @@ def test_direct_call(world):
     reference, model = with_reference(Net)
     x, y = batch = points(4, 0)
     if world.runtime.pipeline:
-        for callable_ in (model, state_of(model).module):
-            with pytest.raises(ConfigError, match="use forward_backward"):
+        for callable_ in (model, model.module):
+            with pytest.raises(ConfigError, match="forward_backward"):
                 callable_(x)
-        return
     with torch.no_grad():
         torch.testing.assert_close(model(x), reference(x))
+    if world.runtime.pipeline:
+        return
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
     for _ in range(2):
         squared_error(model, share(world, batch)).backward()
@@ -240,7 +241,7 @@ def test_batch_statistics_warn_and_agree_on_all_ranks(world):
     model.forward_backward(squared_error, share(world, (x, y)))
     for rows in x.chunk(1 if exact else 2)[: 3 - world.runtime.data_parallel_size]:
         reference(rows)
-    torch.testing.assert_close(dict(state_of(model).module.named_buffers()), dict(reference.named_buffers()))
+    torch.testing.assert_close(dict(model.module.named_buffers()), dict(reference.named_buffers()))
 
 
 class Versioned(Block):

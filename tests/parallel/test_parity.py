@@ -6,7 +6,7 @@ from support.parity import assert_parity, layout, train_all
 from support.real_models import REAL
 
 import oarlock
-from oarlock.parallel import data
+from oarlock.parallel import ddp
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore::FutureWarning")
 
@@ -15,9 +15,7 @@ HARD = [case for case in ALL if case.name in ("llama", "t5", "experts", "scalars
 FEW = [case for case in HARD if case.name in ("llama", "routed")]
 
 REENTRANT = {"reentrant": "set parallel.activation_checkpointing"}
-HIDDEN = "other than by returning it"
-SIDE_CHANNELS = {"stashed_penalty": HIDDEN, "shared_dict": HIDDEN, "mixtral": HIDDEN, **REENTRANT}
-SHARDED = {"weight_penalty": "a sharded parameter was used outside its own module"}
+SHARDED = {"weight_penalty": "a sharded parameter was used where this rank holds only a part"}
 
 LAYOUTS = {
     "single": (1, layout(), HARD, {}),
@@ -25,7 +23,7 @@ LAYOUTS = {
     "ddp": (2, layout(microbatches=2), ALL, {}),
     "fsdp": (2, layout(fsdp=True), ALL, SHARDED | REENTRANT),
     "tensor": (2, layout(tp=2), ALL, SHARDED),
-    "1f1b": (2, layout(pp=2, microbatches=3), ALL, SIDE_CHANNELS),
+    "1f1b": (2, layout(pp=2, microbatches=3), ALL, REENTRANT),
     "gpipe": (3, layout(pp=3, schedule="gpipe", microbatches=2), HARD, {}),
     "interleaved": (2, layout(pp=2, virtual=2, microbatches=5, activation_checkpointing=True), HARD, {}),
     "fsdp, recomputed": (3, layout(fsdp=True, microbatches=2, activation_checkpointing=True), HARD, {}),
@@ -58,7 +56,7 @@ def test_layout(name):
 
 
 def train_with_small_buckets(world, cases):
-    data._BUCKET_BYTES, data._ALONE_BYTES = 400, 200
+    ddp._BUCKET_BYTES, ddp._ALONE_BYTES = 400, 200
     return train_all(world, cases)
 
 

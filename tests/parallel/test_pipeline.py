@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from support import real_models
@@ -6,22 +8,29 @@ from support.parity import layout
 from torch import nn
 
 import oarlock
-from oarlock.parallel.state import state_of
+from oarlock.parallel.pipeline.p2p import P2P
 
 
 @pytest.mark.ranks(4, config=layout(pp=4, microbatches=2))
 def test_a_stage_borrows_only_what_it_needs(world):
     torch.manual_seed(0)
     model = oarlock.parallelize(real_models.llama())
-    model.forward_backward(real_models.own_loss, real_models.text(4, 0))
-    (route,) = model._engine._routes.values()
-    assert {slot.name: stages for slot, stages in route.borrowers.items()} == {
-        "model.embed_tokens.weight": [3]
-    }
+    batch, storages = real_models.text(4, 0), {p.data_ptr(): name for name, p in model.named_parameters()}
+    # The first steps find out what must travel. Neither they nor the later ones ship the model for it.
+    for _ in range(3):
+        with mock.patch.object(P2P, "send", autospec=True, side_effect=P2P.send) as send:
+            model.forward_backward(real_models.own_loss, batch)
+        sent = {
+            (storages[tensor.data_ptr()], call.args[1])
+            for call in send.call_args_list
+            for tensor in (call.args[3:] or [[]])[0]
+            if tensor.data_ptr() in storages
+        }
+        assert sent == ({("model.embed_tokens.weight", 3)} if world.rank == 0 else set())
     assert {name.split(".")[2] for name, _ in model.named_parameters() if "layers" in name} == {
         str(world.rank)
     }
-    assert state_of(model).module.state_dict()[f"model.layers.{3 - world.rank}.mlp.up_proj.weight"].is_meta
+    assert model.module.state_dict()[f"model.layers.{3 - world.rank}.mlp.up_proj.weight"].is_meta
 
 
 def norm_with_dropout(world):
@@ -49,7 +58,11 @@ def test_dropout_does_not_depend_on_where_the_stages_are_cut():
 def test_a_loss_that_stages_cannot_repeat_is_refused(world):
     generator = torch.Generator().manual_seed(0)
     model = oarlock.parallelize(Net())
+
+    def loss_fn(net, x):
+        prediction = net(torch.randn(x.shape, generator=generator))
+        return (prediction - torch.randn(prediction.shape, generator=generator)).square().mean()
+
     with pytest.raises(oarlock.ConfigError, match="random generators of its own"):
-        model.forward_backward(
-            lambda net, x: net(torch.randn(x.shape, generator=generator)).sum(), torch.ones(2, 4)
-        )
+        for _ in range(2):
+            model.forward_backward(loss_fn, torch.ones(2, 4))

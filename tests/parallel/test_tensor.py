@@ -9,7 +9,7 @@ from torch import nn
 
 import oarlock
 from oarlock import ConfigError
-from oarlock.parallel.tensor.plan import resolve_plan
+from oarlock.parallel.tensor.plan import plan_tensor
 
 
 @pytest.mark.parametrize(
@@ -25,16 +25,16 @@ from oarlock.parallel.tensor.plan import resolve_plan
 )
 def test_bad_plans(plan, size, message):
     with pytest.raises(ConfigError, match=message):
-        resolve_plan(Net(), plan, size)
+        plan_tensor(Net(), plan, size)
 
 
 def test_heads_must_divide():
     with pytest.raises(ConfigError, match="k_proj' has 2 heads, which do not divide"):
-        resolve_plan(real_models.llama(), None, 4)
+        plan_tensor(real_models.llama(), None, 4)
 
 
 def test_a_wrapped_model_brings_its_plan():
-    assert len(resolve_plan(nn.Sequential(real_models.llama()), None, 2).cuts) == 4 * 7 + 2
+    assert len(plan_tensor(nn.Sequential(real_models.llama()), None, 2).layers) == 4 * 7 + 2
 
 
 class Gate(nn.Module):

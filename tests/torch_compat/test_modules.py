@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from oarlock._torch_compat import modules
@@ -32,11 +33,33 @@ def test_callbacks_run_after_backward_and_can_queue_more():
     assert seen == [True, 2, "last"] and not modules.in_backward()
 
 
-def test_hooks_are_seen():
-    plain, first, second = (nn.Parameter(torch.ones(())) for _ in range(3))
-    first.register_hook(print)
-    second.register_post_accumulate_grad_hook(print)
-    assert list(map(modules.has_hooks, (plain, first, second))) == [False, True, True]
+def test_gradient_hooks_are_live_and_can_be_handed_on():
+    old, new, seen = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(())), []
+    assert modules.gradient_hooks(old) == ({}, {})
+    handle = old.register_hook(lambda gradient: 2 * gradient)
+    old.register_post_accumulate_grad_hook(seen.append)
+    modules.share_gradient_hooks(old, new)
+    modules.forget_gradient_hooks(old)
+    new.backward()
+    assert new.grad == 2 and seen == [new] and not modules.gradient_hooks(old)[0]
+    handle.remove()
+    modules.gradient_hooks(new)[1].clear()
+    new.backward()
+    assert new.grad == 3 and seen == [new]
+
+
+def test_forward_hooks_and_children_are_live():
+    net = nn.Sequential(nn.Identity())
+    net.register_forward_hook(lambda *_: 1)
+    net.register_forward_pre_hook(lambda *_: None)
+    assert modules.count_forward_hooks(net) == 2 and net(0) == 1
+    modules.forward_hook_table(net).clear()
+    assert net(0) == 0 and list(modules.child_table(net).values()) == [net[0]]
+
+
+def test_the_innermost_mode_is_known():
+    with BaseTorchFunctionMode() as outer, BaseTorchFunctionMode() as inner:
+        assert modules.is_innermost_mode(inner) and not modules.is_innermost_mode(outer)
 
 
 def test_only_reentrant_checkpointing_is_a_custom_function():
@@ -54,6 +77,8 @@ def test_compiled_modules_are_recognized():
     wrapped = torch.compile(plain)
     assert [modules.is_compiled(each) for each in (plain, in_place, wrapped)] == [False, True, True]
     assert modules.compiler_loaded()
+    setattr(in_place, modules.entry_point(in_place), torch.compiler.is_compiling)
+    assert in_place() is False and modules.entry_point(plain) == "forward"
     assert list(map(modules.uncompiled_key, wrapped.state_dict())) == list(plain.state_dict())
 
 

@@ -23,6 +23,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def entry_point(module: nn.Module) -> str:
+    """The attribute to wrap so as to stay outside the compiler. `module.compile()` traces `forward`."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """`torch.compile` wraps a module and prefixes its keys with `_orig_mod`, the only way back to it."""
     return getattr(module, "_orig_mod", module)
@@ -43,11 +48,6 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def has_hooks(parameter: torch.Tensor) -> bool:
-    """From `register_hook` or `register_post_accumulate_grad_hook`."""
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
-
-
 def in_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running, as under reentrant checkpointing."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -61,3 +61,39 @@ def after_backward(callback: Callable[[], Any]) -> None:
 def in_backward() -> bool:
     """Whether a forward call is a recomputation by activation checkpointing; FSDP asks in the same way."""
     return torch._C._current_graph_task_id() != -1
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own submodules, to notice a replaced one without walking the model at every step."""
+    return module._modules
+
+
+def forward_hook_table(module: nn.Module) -> dict[int, Any]:
+    """The live table behind `register_forward_hook`."""
+    return module._forward_hooks
+
+
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def gradient_hooks(parameter: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables behind `register_hook` and `register_post_accumulate_grad_hook`."""
+    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return {} if before is None else before, {} if after is None else after
+
+
+def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The handles that the script holds then remove a hook from both."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if table := getattr(source, name):
+            setattr(target, name, table)
+
+
+def forget_gradient_hooks(parameter: torch.Tensor) -> None:
+    parameter._backward_hooks = None
+
+
+def is_innermost_mode(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Only the innermost mode can be left and entered again."""
+    return torch.overrides._get_current_function_mode() is mode

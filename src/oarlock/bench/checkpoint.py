@@ -56,7 +56,7 @@ def _measure(world: "World", folder: Path, megabytes: int, rounds: int) -> dict[
 
     from oarlock.checkpoint import load, save
     from oarlock.checkpoint.background import session_of
-    from oarlock.parallel.compose import parallelize
+    from oarlock.parallel.model import parallelize
 
     layers = max(1, round(megabytes * 1e6 / (_BYTES_A_WEIGHT * _WIDTH**2)))
     model = parallelize(torch.nn.Sequential(*(torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(layers))))

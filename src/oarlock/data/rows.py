@@ -17,7 +17,7 @@ from oarlock.world import tree
 _ARRAYS = (Tensor, np.ndarray)
 _SCALARS = (str, bytes, int, float, np.generic)
 
-# From a batch's first tensor to its tensors' ids and its count: a dict or a tuple takes no weak reference.
+# From a batch's first tensor to its tensors' ids and the record: a dict or a tuple takes no weak reference.
 _recorded = WeakIdKeyDictionary()
 
 
@@ -33,16 +33,19 @@ class Samples(NamedTuple):
     """Why no part of the batch is sure to hold whole samples."""
 
 
-def record_samples(batch: Any, count: int) -> None:
-    """For whoever collated the batch, and so knows how many samples went into it."""
+def record_samples(batch: Any, count: int, order: int = 0) -> None:
+    """For whoever collated the batch, and so knows how many samples went into it.
+
+    `order` is a checksum, below 2**32, of whatever decides the global order. Ranks compare it.
+    """
     if tensors := tree.tensors(batch):
-        _recorded[tensors[0]] = set(map(id, tensors)), count
+        _recorded[tensors[0]] = set(map(id, tensors)), count, order
 
 
 def count_samples(batch: Any) -> Samples:
     counts = _counts(batch, strict=True, root=True) or _counts(batch, strict=False, root=True)
     rows = _first_rows(batch)
-    if (known := _recorded_count(batch)) is not None:
+    if (known := recorded(batch)[0]) is not None:
         if not known or known == rows or known in (counts or ()) or _is_column(batch, known, root=True):
             return Samples(known, None, _two_readings(batch, known, root=True))
         other = f"the batch has {known} samples, but {'no' if rows is None else rows} rows"
@@ -83,6 +86,13 @@ def without_rows(batch: Any) -> Any:
     return take_rows(batch, 0, 0, 1 if 1 in (_counts(batch, strict=True, root=True) or ()) else None)
 
 
+def columns(batch: Any, count: int, *, root: bool = True) -> list[Any]:
+    """The tensors, arrays and lists that have an entry for each of `count` samples."""
+    if _is_column(batch, count, root=root):
+        return [batch]
+    return [column for item in tree.children(batch) or () for column in columns(item, count, root=False)]
+
+
 def has_uncut_tensors(batch: Any, count: int, *, root: bool = True) -> bool:
     """Whether `take_rows` passes on more than scalars and single rows, or an object with tensors in it."""
     if _is_column(batch, count, root=root):
@@ -94,10 +104,11 @@ def has_uncut_tensors(batch: Any, count: int, *, root: bool = True) -> bool:
     return any(has_uncut_tensors(item, count, root=False) for item in items)
 
 
-def _recorded_count(batch: Any) -> int | None:
+def recorded(batch: Any) -> tuple[int | None, int]:
+    """The count and the order that `record_samples` was given, if the batch still has the same tensors."""
     tensors = tree.tensors(batch)
-    ids, count = _recorded.get(tensors[0], (None, None)) if tensors else (None, None)
-    return count if ids == set(map(id, tensors)) else None
+    entry = _recorded.get(tensors[0]) if tensors else None
+    return entry[1:] if entry and entry[0] == set(map(id, tensors)) else (None, 0)
 
 
 def _counts(value: Any, *, strict: bool, root: bool = False) -> set[int] | None:

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from oarlock.errors import ConfigError
+from oarlock.monitor import activity
 from oarlock.world import World
 
 
@@ -23,11 +25,17 @@ class Axis:
         # Bookkeeping stays off the accelerator where it can, so that reading it does not stall the device.
         self.host = torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
 
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise ConfigError(
+            "this rank holds only a part of the module, so it cannot be copied; use copy.deepcopy on the "
+            "model that parallelize returned"
+        )
+
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
 
-    def lowest(self, value: int) -> int:
-        return int(self._reduce([value], dist.ReduceOp.MIN)[0])
+    def lowest(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MIN)
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether some member has set it."""
@@ -55,16 +63,23 @@ class Axis:
         if staged is not tensor and self.index != source:
             tensor.copy_(staged)
 
-    def hand_out(self, tensor: torch.Tensor) -> torch.Tensor:
+    def from_last(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gives all members the last one's small tensor. Unlike a broadcast, it need not wait for them."""
         last = self.size - 1
         if self.index == last:
-            works = [self.group.send([tensor], member, 0) for member in reversed(range(last))]
+            works = {member: self.group.send([tensor], member, 0) for member in reversed(range(last))}
         else:
-            works = [self.group.recv([tensor], last, 0)]
-        for work in works:
-            work.wait()
+            works = {last: self.group.recv([tensor], last, 0)}
+        for member, work in works.items():
+            with self.waiting("send" if self.index == last else "recv", member):
+                work.wait()
         return tensor
+
+    def waiting(self, verb: str, member: int) -> AbstractContextManager[None]:
+        """Gloo and NCCL do not tell the launcher of a send or a receive that waits."""
+        rank = self.ranks[member]
+        call = f"{verb}({'to' if verb == 'send' else 'from'} rank {rank}, in the pipeline)"
+        return activity.waiting(self.group.group_name, self.ranks, call, (rank,))
 
     def _reduce(self, values: Sequence[float], op: Any) -> list[float]:
         if self.size == 1 or not values:
@@ -86,16 +101,17 @@ class Axes:
         self.pipeline = Axis(world.mesh.get_group("pipeline"), world.device)
         self.tensor = Axis(world.mesh.get_group("tensor"), world.device)
         self.replica_size = self.pipeline.size * self.tensor.size
+        self.is_last_stage = self.pipeline.index == self.pipeline.size - 1
         # Of the ranks that share a replica's rows, this is the one whose losses and sums count.
-        self.reports = self.pipeline.index == self.pipeline.size - 1 and self.tensor.index == 0
+        self.reports = self.is_last_stage and self.tensor.index == 0
 
     def add_up_reports(self, total: torch.Tensor) -> torch.Tensor:
-        """Sums a scalar that is zero on the ranks that do not report, and gives the sum to all.
+        """Sums a tensor over the ranks of the last stage, and gives the sum to all.
 
         The last stage is the first to finish, and can update its weights while the others work on.
         """
-        if self.pipeline.index == self.pipeline.size - 1:
+        if self.is_last_stage:
             for axis in (self.data, self.tensor):
                 if axis.size > 1:
                     dist.all_reduce(total, group=axis.group)
-        return self.pipeline.hand_out(total)
+        return self.pipeline.from_last(total)

@@ -1,57 +1,34 @@
 """Finds a model's repeated blocks: the units of sharding, of pipelining and of recomputation."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial, update_wrapper
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
 from oarlock.errors import ConfigError
 from oarlock.parallel.patterns import required
-from oarlock.parallel.slots import Slot
 
 BlockNames = str | nn.Module | Iterable[str | nn.Module]
 
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
-@dataclass(eq=False)
-class Block:
-    names: list[str]
-    module: nn.Module
-    weights: list[Slot]
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    def shares_weights(self) -> bool:
-        paths = tuple(f"{name}." for name in self.names)
-        return not all(name.startswith(paths) for slot in self.weights for name in slot.names)
-
-
-def find_blocks(root: nn.Module, weights: list[Slot], named: BlockNames | None) -> list[Block]:
+def find_blocks(root: nn.Module, named: BlockNames | None) -> list[tuple[str, ...]]:
+    """The names of each block: several if the model refers to it more than once."""
     modules = list(dict.fromkeys(_repeated(root) if named is None else _named(root, named)))
     names: dict[nn.Module, list[str]] = {}
     for name, module in root.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
     inner = {part: module for module in modules for part in module.modules() if part is not module}
     if named is not None and (nested := [module for module in modules if module in inner]):
-        whole, part = names[inner[nested[0]]][0], names[nested[0]][0]
-        raise ConfigError(f"blocks= names both {whole!r} and its part {part!r}; keep one")
-    slots = {id(slot.value): slot for slot in weights}
-    return [
-        Block(names[module], module, [slots[id(parameter)] for parameter in module.parameters()])
-        for module in modules
-        if module not in inner
-    ]
+        outer, part = names[inner[nested[0]]][0], names[nested[0]][0]
+        raise ConfigError(f"blocks= names both {outer!r} and its part {part!r}; keep one")
+    return [tuple(names[module]) for module in modules if module not in inner]
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Makes `module.forward(...)` call `wrapper(forward, ...)`. Its class, keys and hooks are kept."""
-    module.forward = update_wrapper(partial(wrapper, module.forward), module.forward)
+def is_callable(module: nn.Module) -> bool:
+    """A ModuleList or ModuleDict is not, so its children are what runs."""
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
 
 
 def _named(root: nn.Module, named: BlockNames) -> Iterator[nn.Module]:
@@ -112,11 +89,7 @@ def _outermost_lists(module: nn.Module) -> Iterator[nn.Module]:
 
 def _callable_parts(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
-        # A ModuleList or ModuleDict cannot be called, so its children are what runs.
-        if getattr(module.forward, "__func__", None) is nn.Module.forward:
-            yield from _callable_parts(module.children())
-        else:
-            yield module
+        yield from [module] if is_callable(module) else _callable_parts(module.children())
 
 
 def _size(module: nn.Module) -> int:

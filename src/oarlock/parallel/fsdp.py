@@ -14,17 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
 
+from oarlock._torch_compat.dtensor import adopt_replaced_shards
 from oarlock._torch_compat.modules import after_backward, in_backward
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axis
-from oarlock.parallel.blocks import Block, wrap_forward
-from oarlock.parallel.data import Averager
-from oarlock.parallel.microbatches import Microbatch
-from oarlock.parallel.slots import Slot, local
-from oarlock.parallel.task import Task, checked_loss, differentiable
-from oarlock.world.tree import flatten, unflatten
+from oarlock.parallel.ddp import GradientAverager
+from oarlock.parallel.hooks import GradientHooks
+from oarlock.parallel.parameters import TemporaryCopy
+from oarlock.parallel.slots import Slot, chunk, local
+from oarlock.world import tree
 
 _NO_MORE = 2**40
 
@@ -32,9 +31,8 @@ _NO_MORE = 2**40
 class _Unit(nn.Module):
     """What FSDP wraps, in place of the user's module. It sees only a call's tensors and token."""
 
-    def __init__(self, name: str, modules: list[nn.Module], weights: list[Slot]) -> None:
+    def __init__(self, modules: list[nn.Module], weights: list[Slot]) -> None:
         super().__init__()
-        self.name = name
         self.held = nn.ModuleList(modules)
         self.weights = weights
 
@@ -49,144 +47,133 @@ class _Unit(nn.Module):
         return token.clone()
 
 
-class Sharded:
-    """The engine for FSDP."""
+class _Weight:
+    """A parameter's shard, and the gathered copy that FSDP puts in its place."""
+
+    def __init__(self, slot: Slot, shard: Tensor) -> None:
+        self.slot = slot
+        self.shard = shard
+        self.copy = TemporaryCopy(slot.value)
+        self._trainable = shard.requires_grad
+        slot.value.__dict__ = vars(shard)
+
+    def align_requires_grad(self) -> None:
+        """The script may have switched it on either, as peft does inside a loss."""
+        gathered = self.copy.tensor
+        if gathered.requires_grad != self._trainable or self.shard.requires_grad != self._trainable:
+            self._trainable = not self._trainable
+            gathered.requires_grad_(self._trainable)
+            self.shard.requires_grad_(self._trainable)
+
+
+class Fsdp:
+    """Gradient synchronisation, and the gathering of parameters, under FSDP."""
 
     def __init__(
         self,
         module: nn.Module,
-        blocks: list[Block],
-        weights: list[Slot],
+        blocks: dict[str, list[Slot]],
+        rest: list[Slot],
         mesh: DeviceMesh,
         axis: Axis,
         *,
         pipelined: bool,
     ) -> None:
+        """Shards parameters that need no values yet. `start` follows once the shards have them."""
+        self._mesh = mesh
         self._axis = axis
+        self._pipelined = pipelined
+        self.names = list(blocks)
         self._tokens: list[Tensor] | None = None
         self._seed = torch.zeros((), device=axis.device, requires_grad=True)
-        self._inside: _Unit | None = None
+        self._inside: int | None = None
         self._used: dict[Slot, bool] = {}
+        self._checks_values = False
+        self._weights: dict[Slot, _Weight] = {}
 
-        # FSDP cannot shard a scalar. As DTensors on the same mesh, they still suit `foreach` optimizers.
-        scalars = [slot for slot in weights if not slot.value.ndim]
-        rest = [slot for slot in weights if slot.value.ndim]
-        self._units = []
-        for block in blocks:
-            own = [slot for slot in block.weights if slot.value.ndim]
-            # A parameter that a block shares is gathered with the rest of the model, for the whole pass.
-            if own and set(own) <= set(rest) and not block.shares_weights():
-                self._units.append(_Unit(block.name, [block.module], own))
+        # FSDP takes one dtype in a unit, so a block may be several.
+        self._blocks = [
+            [_Unit([module.get_submodule(name)], slots) for slots in _by_dtype(weights)]
+            for name, weights in blocks.items()
+        ]
+        for index, units in enumerate(self._blocks):
+            for unit in units:
+                # The backward pass would at once gather the last block and prefetch the one before it.
+                # A pipeline keeps all for the whole step.
+                _shard(unit, mesh, reshard=not pipelined and index < len(self._blocks) - 2)
+        first, *others = _by_dtype(rest) or [[]]
+        self._outer = [_Unit([module], slots) for slots in others]
+        inner = [unit for units in self._blocks for unit in units]
+        self._outer.insert(0, _Unit([module, *self._outer, *inner], first))
+        for unit in reversed(self._outer):
+            _shard(unit, mesh, reshard=False)
+        self._units = self._outer + inner
+        self._by_name = {slot.name: (slot, unit) for unit in self._units for slot in unit.weights}
+
+    def start(self, replicated: list[Tensor], hooks: GradientHooks) -> None:
+        self._replicated = GradientAverager(replicated, self._axis)
+        self._hooks = hooks
+        self._shards = {slot: slot.value for slot, _ in self._by_name.values()}
         for unit in self._units:
-            # The backward pass would at once gather the last block and prefetch the one before it.
-            # A pipeline keeps all for the whole step.
-            _shard(unit, mesh, reshard=not pipelined and unit not in self._units[-2:])
-        in_units = {slot for unit in self._units for slot in unit.weights}
-        self._root = _Unit("", [module, *self._units], [slot for slot in rest if slot not in in_units])
-        _shard(self._root, mesh, reshard=False)
-        self._shards = {slot: slot.value for slot in rest}
-        self._scalars = Averager([self._replicate(slot, mesh) for slot in scalars], axis)
-        if not pipelined:
-            for index, unit in enumerate(self._units):
-                wrap_forward(unit.held[0], partial(self._call_block, index))
+            adopt_replaced_shards(unit)
         # FSDP takes the first unit that runs for the root.
-        with torch.no_grad(), self.gathered():
+        with torch.no_grad(), self._all_gathered():
             pass
 
-    def train(self, task: Task, microbatches: list[Microbatch]) -> list[Tensor]:
-        # Each microbatch is reduced by itself: to accumulate first would take whole gradients on every rank.
-        losses = []
-        with self._reducing():
-            for microbatch in self._in_step(microbatches):
-                loss, token = self._forward(partial(task, microbatch) if microbatch else None)
-                if microbatch:
-                    loss = differentiable(checked_loss(loss))
-                    losses.append(loss.detach())
-                    token = token + loss * microbatch.scale
-                token.backward()
-        return losses
-
-    def infer(self, task: Task, microbatches: list[Microbatch]) -> list[Any]:
-        try:
-            results = [
-                self._forward(partial(task, each) if each else None)[0]
-                for each in self._in_step(microbatches)
-            ]
-        finally:
-            self._reshard()
-        return results[: len(microbatches)]
-
-    def call(self, forward: Callable[[], Any]) -> Any:
-        try:
-            output, token = self._forward(forward)
-        finally:
-            self._reshard()
-        if not torch.is_grad_enabled():
-            return output
-        token.register_hook(self._reduce_afterwards)
-        skeleton, tensors = flatten(output)
-        return unflatten(
-            skeleton, [each + token.to(each.dtype) if each.requires_grad else each for each in tensors]
-        )
+    def adopt_new_values(self, name: str) -> None:
+        if name in self._by_name:
+            slot, unit = self._by_name[name]
+            if slot.value is not self._shards[slot]:
+                raise ConfigError(_written(slot))
+            adopt_replaced_shards(unit)
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Holds all parameters whole, for a pipeline's forward passes."""
+    def step(self, *, check: bool) -> Iterator[None]:
+        self._used, self._checks_values = {}, check
+        if self._pipelined:
+            with self._all_gathered() as token:
+                yield
+                self._look_at(self._units)
+                token.backward()
+        else:
+            with self.inference():
+                yield
+        self._finish()
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
         try:
-            self._idle_pass()
+            if self._pipelined:
+                self._idle_pass()
             yield
         finally:
             self._reshard()
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Holds all parameters whole, for a pipeline's step. Their gradients are reduced once, at the end."""
-        try:
-            with self._reducing():
-                token = self._idle_pass()
-                yield
-                token.backward()
-        finally:
-            self._reshard()
+    def run(self, forward: Callable[[], Tensor | None], *, train: bool, is_last: bool) -> None:
+        # Each microbatch is reduced by itself: to accumulate first would take full gradients on every rank.
+        loss, token = self._forward(forward)
+        if train:
+            (token if loss is None else token + loss).backward()
 
-    def _in_step(self, microbatches: list[Microbatch]) -> list[Microbatch | None]:
-        most = -self._axis.lowest(-len(microbatches))
-        return [*microbatches, *[None] * (most - len(microbatches))]
+    def join(self) -> None:
+        self._await_turn(_NO_MORE)
 
-    def _forward(self, forward: Callable[[], Any] | None) -> tuple[Any, Tensor]:
-        """The result, and a zero from which the backward pass reaches every call of a unit."""
-
-        def work() -> Any:
-            result = forward() if forward else None
-            self._await_turn(_NO_MORE)
-            return result
-
-        return self._pass(work)
-
-    def _idle_pass(self) -> Tensor:
-        return self._pass(lambda: [self._run(unit, lambda: None) for unit in self._units])[1]
-
-    def _pass(self, work: Callable[[], Any]) -> tuple[Any, Tensor]:
-        tokens = self._tokens = []
-        try:
-            return self._run(self._root, work), torch.stack(tokens).sum()
-        finally:
-            self._tokens = None
-
-    def _run(self, unit: _Unit, work: Callable[..., Any], *tensors: Tensor) -> Any:
-        assert self._tokens is not None
-        results: list[Any] = []
-        token = unit(
-            lambda *given: results.append(work(*given)), partial(self._leave, unit), self._seed, *tensors
+    def call(self, forward: Callable[[], Any]) -> Any:
+        with self.inference():
+            output, token = self._forward(forward)
+        if not torch.is_grad_enabled():
+            return output
+        token.register_hook(self._reduce_afterwards)
+        structure, tensors = tree.flatten(output)
+        return tree.unflatten(
+            structure, [each + token.to(each.dtype) if each.requires_grad else each for each in tensors]
         )
-        self._tokens.append(token)
-        return results.pop()
 
-    def _call_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        unit = self._units[index]
-        if self._tokens is None or self._inside:
-            if unit.weights[0].value is self._shards[unit.weights[0]]:
-                raise ConfigError(self._why_sharded(unit))
+    def call_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        units = self._blocks[index]
+        if self._tokens is None or self._inside is not None:
+            if (slot := units[0].weights[0]).value is self._shards[slot]:
+                raise ConfigError(self._why_sharded(self.names[index]))
             return forward(*args, **kwargs)
         self._await_turn(2 * index + torch.is_grad_enabled())
         arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
@@ -194,23 +181,87 @@ class Sharded:
 
         def work(*tensors: Tensor) -> Any:
             arguments.update(zip(keys, tensors, strict=True))
-            return forward(*map(arguments.get, range(len(args))), **{key: arguments[key] for key in kwargs})
+            output = forward(*map(arguments.get, range(len(args))), **{key: arguments[key] for key in kwargs})
+            self._look_at(units)
+            return output
 
-        self._inside = unit
+        self._inside = index
         try:
-            output = self._run(unit, work, *(arguments[key] for key in keys))
+            output = self._run(units, work, *(arguments[key] for key in keys))
         finally:
             self._inside = None
-        for part in output if isinstance(output, tuple | list) else [output]:
-            if isinstance(part, Tensor) and part.grad_fn:
+        for part in () if torch.compiler.is_compiling() else tree.tensors(output):
+            if part.grad_fn:
                 part.grad_fn.register_prehook(self._refuse_early_backward)
         return output
 
+    @contextmanager
+    def _all_gathered(self) -> Iterator[Tensor]:
+        try:
+            yield self._idle_pass()
+        finally:
+            self._reshard()
+
+    def _forward(self, forward: Callable[[], Any]) -> tuple[Any, Tensor]:
+        """The result, and a zero from which the backward pass reaches every call of a unit."""
+
+        def work() -> Any:
+            result = forward()
+            self.join()
+            self._look_at(self._units)
+            return result
+
+        return self._pass(work)
+
+    def _idle_pass(self) -> Tensor:
+        return self._pass(lambda: [self._run(units, lambda: None) for units in self._blocks])[1]
+
+    def _pass(self, work: Callable[[], Any]) -> tuple[Any, Tensor]:
+        tokens = self._tokens = []
+        try:
+            return self._run(self._outer, work), torch.stack(tokens).sum()
+        finally:
+            self._tokens = None
+
+    def _run(self, units: list[_Unit], work: Callable[..., Any], *tensors: Tensor) -> Any:
+        assert self._tokens is not None
+        unit, results = units[0], []
+
+        def enter(*given: Tensor) -> None:
+            for slot in unit.weights:
+                if slot not in self._weights:
+                    self._weights[slot] = _Weight(slot, self._shards[slot])
+                self._weights[slot].align_requires_grad()
+            results.append(self._run(units[1:], work, *given) if units[1:] else work(*given))
+
+        self._tokens.append(unit(enter, partial(self._leave, unit), self._seed, *tensors))
+        return results.pop()
+
+    def _look_at(self, units: list[_Unit]) -> None:
+        """Takes over what the script did to gathered parameters, or refuses it, before they are freed."""
+        for unit in units:
+            for weight in map(self._weights.__getitem__, unit.weights):
+                if weight.slot.value is weight.shard:
+                    continue
+                weight.align_requires_grad()
+                if self._checks_values or weight.copy.may_have_changed():
+                    weight.copy.reset()
+                    if not self._equals_shard(weight):
+                        raise ConfigError(_written(weight.slot))
+
+    def _equals_shard(self, weight: _Weight) -> bool:
+        last = self._mesh.ndim - 1
+        own = chunk(
+            local(weight.copy.tensor).detach(), 0, self._mesh.size(last), self._mesh.get_local_rank(last)
+        )
+        shard = local(weight.shard).detach()
+        return not own.numel() or torch.equal(own, shard) or torch.allclose(own, shard, 0, 0, equal_nan=True)
+
     def _await_turn(self, wanted: int) -> None:
-        while (first := self._axis.lowest(wanted)) != wanted:
+        while (first := int(self._axis.lowest([wanted])[0])) != wanted:
             index, with_gradients = divmod(first, 2)
             with torch.set_grad_enabled(bool(with_gradients)):
-                self._run(self._units[index], lambda: None)
+                self._run(self._blocks[index], lambda: None)
 
     def _leave(self, unit: _Unit, _: Tensor) -> None:
         """Runs just before FSDP reduces the unit's gradients, and gives zeros to those that lack one."""
@@ -221,15 +272,17 @@ class Sharded:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
-    @contextmanager
-    def _reducing(self) -> Iterator[None]:
-        self._used = {}
-        yield
-        self._finish()
-
     def _reduce_afterwards(self, _: Tensor) -> None:
+        """The script has called `backward` itself."""
+
+        def finish() -> None:
+            self._finish()
+            self._hooks.fire()
+
+        if self._hooks.exist_anywhere():
+            self._hooks.suspend()
         # Queued from a callback, it comes after the one that FSDP is about to queue.
-        after_backward(lambda: after_backward(self._finish))
+        after_backward(lambda: after_backward(finish))
 
     def _finish(self) -> None:
         """Takes the zeros back from parameters that no replica used."""
@@ -237,12 +290,12 @@ class Sharded:
         for slot, used in zip(filled, self._axis.any([self._used[slot] for slot in filled]), strict=True):
             if not used:
                 self._shards[slot].grad = None
-        self._used = {}
-        self._scalars.begin()
-        self._scalars.finish()
+        self._used, self._checks_values = {}, False
+        self._replicated.begin()
+        self._replicated.finish()
 
     def _reshard(self) -> None:
-        for unit in (self._root, *self._units):
+        for unit in self._units:
             assert isinstance(unit, FSDPModule)
             unit.reshard()
 
@@ -253,27 +306,32 @@ class Sharded:
                 "parallelize, which gathers the model as a whole"
             )
 
-    def _why_sharded(self, unit: _Unit) -> str:
-        if self._inside:
-            return f"block {self._inside.name!r} calls block {unit.name!r}; leave one of them out of blocks="
+    def _why_sharded(self, name: str) -> str:
+        if self._inside is not None:
+            return (
+                f"block {self.names[self._inside]!r} calls block {name!r}; leave one of them out of blocks="
+            )
         if in_backward():
             return (
-                f"the model's own checkpointing recomputes {unit.name!r} where FSDP has not gathered it; "
+                f"the model's own checkpointing recomputes {name!r} where FSDP has not gathered it; "
                 "turn that off, and set parallel.activation_checkpointing = true"
             )
-        return f"{unit.name!r} is sharded; call the model that parallelize returned, or use its evaluate()"
+        return f"{name!r} is sharded; call the model that parallelize returned, or use its evaluate()"
 
-    @staticmethod
-    def _replicate(slot: Slot, mesh: DeviceMesh) -> Tensor:
-        whole = DTensor.from_local(local(slot.value).detach(), mesh, [Replicate()] * mesh.ndim)
-        slot.value = nn.Parameter(whole, slot.value.requires_grad)
-        return slot.value
+
+def _written(slot: Slot) -> str:
+    return (
+        f"{slot.name!r} was changed during the forward pass, where FSDP has only a gathered copy of it; make "
+        "the change after optimizer.step(), or before parallelize"
+    )
+
+
+def _by_dtype(slots: list[Slot]) -> list[list[Slot]]:
+    dtypes = dict.fromkeys(slot.value.dtype for slot in slots)
+    return [[slot for slot in slots if slot.value.dtype == dtype] for dtype in dtypes]
 
 
 def _shard(unit: _Unit, mesh: DeviceMesh, *, reshard: bool) -> None:
-    for slot in unit.weights:
-        if not slot.value.is_contiguous():
-            slot.value.data = slot.value.data.contiguous()
     own = {id(slot.value) for slot in unit.weights}
     others = {parameter for parameter in unit.parameters() if id(parameter) not in own}
     fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, ignored_params=others)

@@ -1,90 +1,134 @@
-"""The model that `parallelize` returns: one interface to every layout."""
+"""`parallelize`, and the model that it returns: one interface to every layout."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from oarlock.data import Batches, every_sample
-from oarlock.data.rows import count_rows
-from oarlock.parallel import norm
-from oarlock.parallel.buffers import Statistics
-from oarlock.parallel.microbatches import Deal, Microbatch, compare, cut
+from oarlock.data.rows import Microbatches, count_rows
+from oarlock.errors import ConfigError
+from oarlock.parallel import grad_norm
+from oarlock.parallel.apply import Applied, apply
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.blocks import BlockNames
+from oarlock.parallel.context import ForwardContext, RngState
+from oarlock.parallel.evaluation import Collector, Predictions, Totals, run_over
+from oarlock.parallel.materialize import FromRankZero, check_alike, from_shards
+from oarlock.parallel.parameters import Structure, explaining_shards
+from oarlock.parallel.plan import make_plan
+from oarlock.parallel.results import loss_and_metrics
+from oarlock.parallel.runner import DIRECT, Runner
+from oarlock.parallel.slots import buffer_slots, parameter_slots
 from oarlock.parallel.state import gather_state
-from oarlock.parallel.task import Engine, Setting, Task, checked_loss, differentiable
-from oarlock.parallel.tensor.audit import Audit
-from oarlock.parallel.totals import Totals
-from oarlock.world.tree import map_tensors
+from oarlock.parallel.training import Trainer
+from oarlock.world import current_world, tree
+from oarlock.world.memory import keep_freed_memory
 
-_TRAINING, _EVALUATION, _DIRECT = range(3)
+# Returning memory takes a garbage collection, which is not worth it for a model of fewer parameters.
+_WORTH_RELEASING = 1 << 18
+
+_parallelized: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_models: "weakref.WeakSet[ParallelModel]" = weakref.WeakSet()
+
+
+def parallelize(
+    module: nn.Module,
+    *,
+    blocks: BlockNames | None = None,
+    tensor_plan: Mapping[str, str] | None = None,
+    dtype: torch.dtype | None = None,
+) -> "ParallelModel":
+    """Applies the world's layout to `module`, in place. Build the optimizer afterwards.
+
+    `blocks` names the repeated blocks, or their lists, if they are not found by themselves. `tensor_plan`
+    maps patterns of layers to styles, such as {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.
+    `dtype` converts as `module.to(dtype)` does, but only this rank's share.
+    """
+    world = current_world()
+    axes = Axes(world)
+    _check(module, axes, dtype)
+    fsdp = world.config.mode == "fsdp" and world.runtime.shard_size > 1
+    plan = make_plan(module, world.config, fsdp=fsdp, blocks=blocks, tensor_plan=tensor_plan)
+    _parallelized.add(module)
+    buffers = FromRankZero({slot.name: slot.value for slot in buffer_slots(module)}, axes.world)
+    for slot in buffer_slots(module):
+        slot.value.data = cast(Tensor, buffers(slot.name, slot.value))
+    source = FromRankZero({slot.name: slot.value for slot in parameter_slots(module)}, axes.world)
+    applied = apply(module, plan, world, axes, source, dtype)
+    applied.context.rng.seed = axes.world.gather(torch.initial_seed() % 2**52)[0]
+    if plan.divided and sum(parameter.numel() for parameter in module.parameters()) > _WORTH_RELEASING:
+        world.release_memory(allow_cuda=True)
+    if axes.device.type == "cpu":
+        keep_freed_memory()
+    return ParallelModel(applied)
 
 
 class ParallelModel:
     """A module under the world's layout. Every rank makes the same calls, in the same order."""
 
-    def __init__(
-        self,
-        setting: Setting,
-        engine: Engine,
-        parameters: dict[str, nn.Parameter],
-        microbatches: int,
-        statistics: Statistics,
-        audit: Audit | None,
-    ) -> None:
-        self._setting = setting
-        self._axes = setting.axes
-        self._engine = engine
-        self._parameters = parameters
-        self._microbatches = microbatches
-        self._statistics = statistics
-        self._audit = audit
-        double = any(parameter.dtype == torch.float64 for parameter in setting.module.parameters())
-        self._dtype = torch.float64 if double else torch.float32
-        # Then a step is the plain loop's, without the bookkeeping that a tiny model would notice.
-        self._is_plain = (
-            self._axes.world.size == 1 and microbatches == 1 and not (setting.bf16 or statistics.inexact)
+    def __init__(self, applied: Applied) -> None:
+        self._applied = applied
+        self._context = context = applied.context
+        self._axes = context.axes
+        module, microbatches = context.module, applied.world.config.microbatches
+        double = any(
+            parameter.dtype in (torch.float64, torch.complex128) for parameter in module.parameters()
         )
-        self._steps = 0
+        self._dtype = torch.float64 if double else torch.float32
+        blocks = [module.get_submodule(block.name) for block in applied.plan.blocks]
+        self._runner = Runner(context, blocks, microbatches, partial(_may_communicate, applied))
+        self._trainer = Trainer(
+            self._runner,
+            applied.schedule,
+            applied.sync,
+            applied.hooks,
+            applied.buffers,
+            applied.drift,
+            self._dtype,
+        )
+        alone = self._axes.world.size == 1
+        self._structure = None if alone else Structure(module, list(applied.slots.values()))
+        # Then a step is the plain loop's, without the bookkeeping that a tiny model would notice.
+        self._is_plain = alone and microbatches == 1 and not context.bf16
         self._inferences = count()
+        _models.add(self)
+
+    @property
+    def module(self) -> nn.Module:
+        """The module that was given to `parallelize`."""
+        return self._context.module
 
     def forward_backward(
-        self, loss_fn: Callable[[Any, Any], Tensor], batch: Any, *, weight: Callable[[Any], Any] | None = None
-    ) -> Tensor:
+        self,
+        loss_fn: Callable[[Any, Any], Any],
+        batch: Any,
+        *,
+        weight: Callable[[Any], Any] | None = None,
+        combine: Callable[[Any], Any] | None = None,
+    ) -> Any:
         """Adds the gradients of the global batch's mean loss, and returns that loss on every rank.
 
         `batch` is this rank's rows. `loss_fn(module, microbatch)` returns a microbatch's mean loss, and
-        `weight(microbatch)` how many terms that mean has; by default, its rows.
+        `weight(microbatch)` how many terms that mean has; by default, its rows. If `loss_fn` returns the loss
+        and a dict of further means, so does this call.
+
+        With `combine`, `loss_fn` returns tensors with a row for each sample. `combine` gets those of the
+        whole global batch, and returns the loss or that pair.
         """
-        if self._is_plain and weight is None and count_rows(batch):
-            loss = differentiable(checked_loss(loss_fn(self._setting.module, self._to_device(batch))))
+        simple = weight is None and combine is None and not isinstance(batch, Microbatches)
+        if self._is_plain and simple and count_rows(batch):
+            loss, metrics = loss_and_metrics(loss_fn(self.module, self._runner.to_device(batch)))
             torch.autograd.backward(loss)
-            return loss.detach().to(self._dtype)
-        task = Task(loss_fn, self._setting)
-        microbatches, deal = self._deal(batch, weight, _TRAINING)
-        self._setting.streams.step += 1
-        if not deal.total_weight:
-            return torch.full((), math.nan, dtype=self._dtype, device=self._axes.device)
-        self._steps += 1
-        # Checks that would slow every step run at steps 1, 2, 4, 8 and so on.
-        closely = self._steps.bit_count() == 1
-        with self._setting.streams.preserved():
-            if self._audit:
-                self._audit.check_forward(self._engine, task, microbatches[:1])
-            with self._statistics.watched(closely=closely):
-                losses = self._engine.train(task, microbatches)
-        if self._audit and closely:
-            self._audit.check_gradients(self._parameters)
-        total = torch.zeros((), dtype=self._dtype, device=self._axes.device)
-        if self._axes.reports:
-            for loss, microbatch in zip(losses, microbatches, strict=True):
-                total.add_(loss, alpha=microbatch.weight / deal.total_weight)
-        return self._axes.add_up_reports(total)
+            loss = loss.detach().to(self._dtype)
+            return loss if metrics is None else (loss, {key: each.to(loss) for key, each in metrics.items()})
+        self._check_structure()
+        return self._trainer.step(loss_fn, batch, weight, combine)
 
     def evaluate(self, fn: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:
         """The sum of `fn(module, microbatch)` over the data set, on every rank.
@@ -92,111 +136,171 @@ class ParallelModel:
         `fn` returns a tensor, or a dict of them, summed over its rows. It runs in evaluation mode, without
         gradients. `batches` is a `Batches`, or any iterable of this replica's own rows.
         """
-        task, totals = Task(fn, self._setting), Totals()
-        source = iter(every_sample(batches) if isinstance(batches, Batches) else batches)
-        repeated = self._axes.data.size > 1 and not isinstance(batches, Batches)
-        modes = [(part, part.training) for part in self._setting.module.modules()]
-        self.eval()
-        try:
-            for index in count():
-                microbatches, deal = self._deal(next(source, None), None, _EVALUATION, index)
-                if not deal.anyone_has_rows:
-                    break
-                repeated = repeated and not deal.replicas_differ
-                # What FSDP and a pipeline make here may be kept for training, so not in inference mode.
-                with self._setting.streams.preserved(), torch.inference_mode(False), torch.no_grad():
-                    if self._audit and deal.total_weight:
-                        self._audit.check_forward(self._engine, task, microbatches[:1])
-                    results = self._engine.infer(task, microbatches)
-                for result in results if self._axes.reports else ():
-                    totals.add(result)
-        finally:
-            for part, training in modes:
-                part.training = training
-        result = totals.of_world(self._axes)
-        if repeated:
-            warnings.warn(
-                f"evaluate was given the same batches on all {self._axes.data.size} replicas, and counted "
-                "each sample that many times; pass oarlock.Batches, which gives each replica its share",
-                stacklevel=2,
+        return self._run_over(fn, batches, Totals())
+
+    def predict(self, fn: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:
+        """The rows that `fn(module, microbatch)` returns, for the whole data set and in its order.
+
+        They are on the CPU of rank 0, and the other ranks get None. Rows of unequal length come as a list.
+        `fn` runs as it does under `evaluate`.
+        """
+        return self._run_over(fn, batches, Predictions())
+
+    @torch.no_grad()
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own `generate`, on this replica's prompts. A replica without any gets None."""
+        generate: Any = getattr(self.module, "generate", None)
+        if generate is None:
+            raise ConfigError(
+                f"{type(self.module).__name__} has no generate method; call the model in a loop"
             )
-        return result
+        if type(self.module).__module__.startswith(("transformers.", "peft.")) or hasattr(
+            self.module, "generation_config"
+        ):
+            # It would take FSDP's marks for a reason to make collectives of its own.
+            kwargs["synced_gpus"] = False
+        prompts = tree.tensors((args, kwargs))
+        absent = any(each is None for each in args[:1]) or any(each.shape[:1] == (0,) for each in prompts)
+        return self._call((lambda *_, **__: None) if absent else generate, args, kwargs, draws=True)
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
         """Scales the gradients to a 2-norm of at most `max_norm`. Returns the whole model's norm before."""
-        return norm.clip(self.parameters(), max_norm, self._axes, self._dtype)
+        return grad_norm.clip_grad_norm(self.parameters(), max_norm, self._axes, self._dtype)
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the whole model's gradient, on every rank."""
+        return self.clip_grad_norm(torch.inf)
 
     def full_state_dict(self) -> dict[str, Any]:
         """Copies on the CPU, under the module's own keys, on rank 0. The other ranks get an empty dict."""
-        return gather_state(self._setting.module, self._axes)
+        return gather_state(self.module, self._axes)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """What this rank's optimizer should update."""
-        return iter(self._parameters.values())
+        return (parameter for _, parameter in self.named_parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(self._parameters.items())
+        if self._structure is None:
+            return self.module.named_parameters()
+        return iter(cast(dict[str, nn.Parameter], self._applied.parameters).items())
 
     def train(self, mode: bool = True) -> Self:
-        self._setting.module.train(mode)
+        self.module.train(mode)
         return self
 
     def eval(self) -> Self:
         return self.train(False)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.module.requires_grad_(requires_grad)
+        return self
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the module, unless it is pipelined. `backward` then averages the replicas' gradients."""
-        if self._setting.busy:
-            # A loss function has called this model instead of the module that it was given.
-            return self._setting.module(*args, **kwargs)
-        streams = self._setting.streams
-        seed = None
-        if torch.is_grad_enabled():
-            seed = streams.seed_for(_DIRECT)
-            streams.step += 1
-        elif self._axes.tensor.size > 1 or self._setting.module.training:
-            seed = streams.seed_for(_DIRECT, next(self._inferences))
+        """Runs the module, in a pipeline only without gradients. `backward` averages over the replicas."""
+        return self._call(
+            self.module, args, kwargs, draws=self._axes.replica_size > 1 or self.module.training
+        )
 
-        def forward(arguments: Any) -> Any:
-            with self._setting.applied(seed):
-                return self._setting.module(*arguments[0], **arguments[1])
-
-        arguments = self._to_device((args, kwargs))
-        with streams.preserved() if seed is not None else nullcontext():
-            if self._audit and self._axes.pipeline.size == 1:
-                self._audit.check_call(self._engine, forward, arguments)
-            return self._engine.call(partial(forward, arguments))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ParallelModel":
+        """An independent model in the same layout. Every rank makes the copy."""
+        applied = self._applied
+        self._check_structure()
+        if self._structure is None:
+            with applied.wrappers.removed():
+                module = copy.deepcopy(self.module, memo)
+            originals: Mapping[str, Tensor] = dict(module.named_parameters())
+        else:
+            for slot in applied.slots.values():
+                hollow = torch.empty((), dtype=slot.value.dtype, device=self._axes.device).expand(
+                    slot.value.shape
+                )
+                memo[id(slot.value)] = twin = nn.Parameter(hollow, slot.value.requires_grad)
+                vars(twin).update(vars(slot.value))
+            with applied.wrappers.removed():
+                module = copy.deepcopy(self.module, memo)
+            originals = applied.parameters
+        plan = (
+            applied.plan
+            if self._structure
+            else make_plan(module, applied.world.config, blocks=[each.name for each in applied.plan.blocks])
+        )
+        twin_applied = apply(module, plan, applied.world, self._axes, from_shards(originals))
+        twin_applied.context.rng.seed = self._rng.seed
+        _parallelized.add(module)
+        return ParallelModel(twin_applied)
 
     def __getattr__(self, name: str) -> Any:
         instead = {
             "state_dict": "full_state_dict(), or oarlock.save",
             "load_state_dict": "oarlock.load, or load the weights before parallelize",
             "zero_grad": "the optimizer's zero_grad()",
-        }.get(name, "the module that you gave to parallelize")
+        }.get(name, f"model.module.{name}")
         raise AttributeError(f"ParallelModel has no attribute {name!r}; use {instead}")
 
-    def _deal(
-        self, batch: Any, weight: Callable[[Any], Any] | None, *key: int
-    ) -> tuple[list[Microbatch], Deal]:
-        streams = self._setting.streams
-        ended = batch is None and key[0] == _EVALUATION
-        parts = [] if ended else cut(batch, self._microbatches, weight)
-        deal = compare(
-            batch, sum(terms for _, terms in parts), self._axes, streams, closely=key[0] == _EVALUATION
-        )
-        microbatches = [
-            Microbatch(
-                self._to_device(data),
-                terms,
-                streams.seed_for(*key, index),
-                terms * self._axes.data.size / deal.total_weight,
-            )
-            for index, (data, terms) in enumerate(parts)
-        ]
-        return microbatches, deal
+    @property
+    def _rng(self) -> RngState:
+        return self._context.rng
 
-    def _to_device(self, data: Any) -> Any:
-        device = self._axes.device
-        if device.type == "cpu":
-            return data
-        return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), data)
+    def _check_structure(self) -> None:
+        if self._structure:
+            self._structure.check()
+
+    def _run_over(self, fn: Callable[[Any, Any], Any], batches: Iterable[Any], collector: Collector) -> Any:
+        self._check_structure()
+        return run_over(fn, batches, collector, self._runner, self._applied.schedule, self._applied.sync)
+
+    def _call(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, draws: bool) -> Any:
+        active = ForwardContext.active
+        if any(context is self._context for context in active):
+            # A loss function has called this model instead of the module that it was given.
+            return fn(*args, **kwargs)
+        self._check_structure()
+        seed = None
+        ForwardContext.is_padding &= bool(active)
+        if active:
+            # The other model's pass has its seed already, and must be repeatable as a whole.
+            active[-1].communicates |= _needs_every_replica(self._applied, gradients=torch.is_grad_enabled())
+        elif torch.is_grad_enabled():
+            seed = self._rng.seed_for(DIRECT)
+            self._rng.step += 1
+        elif draws:
+            seed = self._rng.seed_for(DIRECT, next(self._inferences))
+        args, kwargs = self._runner.to_device((args, kwargs))
+
+        def forward() -> Any:
+            with self._context.applied(seed):
+                return explaining_shards(fn, *args, **kwargs)
+
+        with self._rng.preserved() if seed is not None else nullcontext():
+            return self._applied.schedule.call(forward)
+
+
+def _needs_every_replica(applied: Applied, *, gradients: bool) -> bool:
+    return applied.plan.fsdp or (
+        gradients and any(each.requires_grad for each in applied.parameters.values())
+    )
+
+
+def _may_communicate(own: Applied) -> bool:
+    others = [model._applied for model in _models if model._applied is not own]
+    return any(norm.training for norm in own.synced_norms) or any(other.plan.fsdp for other in others)
+
+
+def _check(module: nn.Module, axes: Axes, dtype: torch.dtype | None) -> None:
+    if isinstance(module, ParallelModel) or (axes.world.size > 1 and module in _parallelized):
+        raise ConfigError("this module has been parallelized already; do it once, or build another")
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"parallelize takes a torch.nn.Module, not a {type(module).__name__}")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ConfigError(f"dtype is {dtype!r}; give a floating-point dtype, such as torch.float32")
+    check_alike(module, axes.world)
+    for name, part in module.named_modules():
+        if (
+            axes.world.size > 1
+            and isinstance(part, nn.Embedding | nn.EmbeddingBag)
+            and (part.sparse or part.max_norm)
+        ):
+            raise ConfigError(
+                f"{name!r} has {'sparse=True' if part.sparse else 'a max_norm'}, so each rank would "
+                "change only the rows that it looks up; build it without"
+            )

@@ -1,58 +1,144 @@
-"""Stock optimizers that cannot work on a part of the model as they are: each is helped, or refused."""
+"""Stock optimizers and gradient tools that would go wrong on a part of the model: each is helped, or loud."""
 
+import warnings
 from collections.abc import Iterable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oarlock._torch_compat.gradients import on_clipping, on_overflow_checked
 from oarlock._torch_compat.optim import Update, wrap_updates_that_need_whole_tensors
 from oarlock.errors import ConfigError
-from oarlock.parallel.slots import whole
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.parameters import replaced, used_in_loss
+from oarlock.parallel.slots import gathered
 
-_parts = WeakIdKeyDictionary()
+
+class _Member(NamedTuple):
+    name: str
+    axes: Axes
+    divided: bool
 
 
-def prepare_optimizers(parameters: Iterable[Tensor]) -> None:
-    """For the parameters of a model that no rank holds whole."""
-    _parts.update((parameter, None) for parameter in parameters)
-    _install()
+_members = WeakIdKeyDictionary()
+_checked: WeakKeyDictionary[Optimizer, tuple[int, ...]] = WeakKeyDictionary()
+
+
+def prepare_optimizers(parameters: dict[str, Tensor], axes: Axes, *, divided: bool) -> None:
+    _members.update((parameter, _Member(name, axes, divided)) for name, parameter in parameters.items())
+    _watch_steps()
+    if divided:
+        _patch_for_shards()
+    if axes.pipeline.size > 1:
+        _patch_for_stages()
 
 
 @cache
-def _install() -> None:
-    wrap_updates_that_need_whole_tensors(_on_whole_tensors)
-    register_optimizer_step_pre_hook(_refuse_lbfgs)
+def _watch_steps() -> None:
+    register_optimizer_step_pre_hook(_check)
 
 
-def _on_whole_tensors(update: Update) -> Update:
+@cache
+def _patch_for_shards() -> None:
+    wrap_updates_that_need_whole_tensors(_on_full_tensors)
+
+
+@cache
+def _patch_for_stages() -> None:
+    on_overflow_checked(_agree_on_overflow)
+    on_clipping(_warn_of_clipping)
+
+
+def _check(optimizer: Optimizer, *_: object) -> None:
+    known = len(replaced), len(used_in_loss), len(optimizer.param_groups)
+    if _checked.get(optimizer) == known:
+        return
+    parameters = _parameters(optimizer)
+    if name := next((replaced[each] for each in parameters if each in replaced), None):
+        raise ConfigError(
+            f"the optimizer holds {name!r} as it was before parallelize, which no longer trains; build the "
+            "optimizer afterwards, from the parallel model's parameters()"
+        )
+    if isinstance(optimizer, torch.optim.LBFGS) and any(map(_is_part, parameters)):
+        raise ConfigError(
+            "LBFGS treats all parameters as one vector, and under this layout a rank holds a part of them; "
+            "use another optimizer, or data parallelism alone"
+        )
+    trained = [each for each in parameters if each.requires_grad]
+    narrow = [each for each in trained if each in _members and each.dtype in (torch.bfloat16, torch.float16)]
+    # Other libraries' optimizers may keep a copy in 32 bits, or round at random.
+    if narrow and type(optimizer).__module__.startswith("torch.optim") and optimizer not in _checked:
+        warnings.warn(
+            f"{_members[narrow[0]].name!r} is trained in {narrow[0].dtype} with no 32-bit copy, so most "
+            "small updates are lost in rounding; use parallelize(module, dtype=torch.float32), and "
+            'parallel.precision = "bf16" to compute in 16 bits',
+            stacklevel=4,
+        )
+    if outside := [each for each in trained if each in used_in_loss and each not in _members]:
+        warnings.warn(
+            f"the loss uses a parameter of shape {tuple(outside[0].shape)} that is in no parallel model, so "
+            "each rank trains it on its own rows; make it a part of the module before parallelize",
+            stacklevel=4,
+        )
+    _checked[optimizer] = known
+
+
+def _agree_on_overflow(optimizer: Optimizer, found: dict[torch.device, Tensor]) -> None:
+    """A GradScaler must skip a step on every stage or on none."""
+    if (axes := _pipelined(_parameters(optimizer))) is None:
+        return
+    anywhere = torch.zeros((), device=axes.device)
+    for flag in found.values():
+        anywhere += flag.reshape(()).to(axes.device)
+    dist.all_reduce(anywhere, dist.ReduceOp.MAX, axes.pipeline.group)
+    found.clear()
+    found[axes.device] = anywhere
+
+
+def _warn_of_clipping(parameters: list[Tensor]) -> None:
+    if len(parameters) > 1 and _pipelined(parameters):
+        warnings.warn(
+            "clip_grad_norm_ sees the gradients of one pipeline stage, so training will differ from one "
+            "process; use the parallel model's clip_grad_norm",
+            stacklevel=5,
+        )
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_part(parameter: Tensor) -> bool:
+    return parameter in _members and bool(_members[parameter].divided)
+
+
+def _pipelined(parameters: Iterable[Tensor]) -> Axes | None:
+    axes: Axes | None = next((_members[each].axes for each in parameters if each in _members), None)
+    return axes if axes and axes.pipeline.size > 1 else None
+
+
+def _on_full_tensors(update: Update) -> Update:
     """Gathers one parameter at a time with its state, updates it, and keeps this rank's part."""
 
     @wraps(update)
     def gathering(*lists: list[Any], **options: Any) -> None:
-        if not lists or not any(isinstance(each, DTensor) and each in _parts for each in lists[0]):
+        if not lists or not any(isinstance(each, DTensor) and _is_part(each) for each in lists[0]):
             update(*lists, **options)
             return
         for entries in zip(*lists, strict=True):
-            gathered = [whole(entry) if isinstance(entry, DTensor) else entry for entry in entries]
-            update(*([tensor] for tensor in gathered), **options)
-            for entry, result in zip(entries, gathered, strict=True):
+            full = [gathered(entry) if isinstance(entry, DTensor) else entry for entry in entries]
+            update(*([tensor] for tensor in full), **options)
+            for entry, result in zip(entries, full, strict=True):
                 if isinstance(entry, DTensor):
                     mesh, placements = entry.device_mesh, entry.placements
                     entry.copy_(distribute_tensor(result, mesh, placements, src_data_rank=None))
 
     return gathering
-
-
-def _refuse_lbfgs(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if isinstance(optimizer, torch.optim.LBFGS) and any(
-        parameter in _parts for parameter in optimizer.param_groups[0]["params"]
-    ):
-        raise ConfigError(
-            "LBFGS treats all parameters as one vector, and under this layout a rank holds a part of them; "
-            "use another optimizer, or data parallelism alone"
-        )

@@ -5,15 +5,24 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.errors import ConfigError
+
+_PEFT_PREFIX = "base_model.model."
 
 
 def matching(root: nn.Module, pattern: str) -> dict[str, nn.Module]:
-    wanted = pattern.split(".")
+    """The levels that torch.compile and peft put into a name may be left out of the pattern."""
+    wanted = uncompiled_key(pattern).split(".")
+
+    def matches(name: str) -> bool:
+        return name.count(".") + 1 == len(wanted) and all(map(fnmatchcase, name.split("."), wanted))
+
     return {
         name: module
         for name, module in root.named_modules(remove_duplicate=False)
-        if name.count(".") + 1 == len(wanted) and all(map(fnmatchcase, name.split("."), wanted))
+        if _ends_inside_compile(name) == _ends_inside_compile(pattern)
+        if matches(uncompiled_key(name)) or matches(uncompiled_key(name).removeprefix(_PEFT_PREFIX))
     }
 
 
@@ -29,3 +38,7 @@ def required(root: nn.Module, pattern: str, argument: str) -> dict[str, nn.Modul
 
 def generalize(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
+
+
+def _ends_inside_compile(name: str) -> bool:
+    return uncompiled_key(f"{name}.") != f"{uncompiled_key(name)}."

@@ -1,6 +1,5 @@
 """Activation checkpointing of a block."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,37 +7,35 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-# Deep enough for a cache that holds caches that hold a list of layers.
-_DEPTH = 6
+from oarlock.parallel import lazy
+from oarlock.parallel.slots import buffer_slots, swapped
+from oarlock.world import rng, tree
 
 
-def recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # A block may change an argument, such as a key-value cache. Its second run must see what the first saw.
-    before = _snapshot((args, kwargs), _DEPTH)
-    first = [(args, kwargs)]
+class Recomputed:
+    """The second run sees the arguments and buffers that the first saw, and changes neither again."""
 
-    def run(*_: torch.Tensor) -> Any:
-        positional, keywords = first.pop() if first else _snapshot(before, _DEPTH)
-        return forward(*positional, **keywords)
+    def __init__(self, block: nn.Module) -> None:
+        self._buffers = buffer_slots(block)
 
-    # The tensors tell `checkpoint` which devices' random state to restore.
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-    return checkpoint(run, *tensors, use_reentrant=False)
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or lazy.is_deferring():
+            return forward(*args, **kwargs)
+        arguments = tree.copy_objects((args, kwargs))
+        buffers = [(slot, slot.value.clone()) for slot in self._buffers if slot.value is not None]
+        # `checkpoint` restores only torch's generators.
+        state = rng.get_state()
+        first = [(args, kwargs)]
 
+        def run(*_: torch.Tensor) -> Any:
+            if first:
+                positional, keywords = first.pop()
+                return forward(*positional, **keywords)
+            positional, keywords = tree.copy_objects(arguments)
+            with swapped((slot, value.clone()) for slot, value in buffers), rng.preserved():
+                rng.set_state(state)
+                return forward(*positional, **keywords)
 
-def _snapshot(value: Any, depth: int) -> Any:
-    """A copy of the containers and objects in `value` that shares its tensors and modules."""
-    if not depth or isinstance(value, torch.Tensor | nn.Module) or callable(value):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(_snapshot(item, depth - 1) for item in value)
-    if type(value) is dict:
-        return {key: _snapshot(item, depth - 1) for key, item in value.items()}
-    if not hasattr(value, "__dict__"):
-        return value
-    duplicate = copy.copy(value)
-    if duplicate is not value:
-        vars(duplicate).update(_snapshot(vars(value), depth))
-    return duplicate
+        # The tensors tell `checkpoint` which devices' random state to restore.
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        return checkpoint(run, *tensors, use_reentrant=False)

@@ -66,20 +66,45 @@ def local(tensor: Tensor) -> Tensor:
         return tensor.to_local()
 
 
-def whole(tensor: DTensor) -> Tensor:
+def gathered(tensor: DTensor) -> Tensor:
     """Gathers all parts, on all the ranks that hold one."""
     # FSDP's axes first: asked to gather over several at once, DTensor logs a warning.
     placements = [*[Replicate()] * (len(tensor.placements) - 1), tensor.placements[-1]]
     return tensor.redistribute(placements=placements).full_tensor()
 
 
-def like(model: Tensor, part: Tensor) -> Tensor:
+def distributed_like(model: Tensor, part: Tensor) -> Tensor:
     """The inverse of `local`: a tensor that is distributed as `model` is, and of which we hold `part`."""
     if not isinstance(model, DTensor):
         return part
     return DTensor.from_local(
         part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
     )
+
+
+def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    if parameter.grad is None:
+        parameter.grad = gradient
+    else:
+        local(parameter.grad).add_(local(gradient))
+
+
+def own_part(model: Tensor, full: Tensor) -> Tensor:
+    """The view of a full tensor that this rank would hold, were it distributed as `model` is."""
+    if isinstance(model, DTensor):
+        mesh = model.device_mesh
+        # The tensor axis is the mesh's last, and splits first. FSDP shards what that leaves.
+        for axis, placement in reversed(list(enumerate(model.placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                full = chunk(full, dim, mesh.size(axis), mesh.get_local_rank(axis))
+    return full
+
+
+def chunk(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
+    """As `torch.chunk`, with empty chunks at the end where there are too few rows."""
+    length = -(-tensor.shape[dim] // count)
+    start = min(index * length, tensor.shape[dim])
+    return tensor.narrow(dim, start, min(length, tensor.shape[dim] - start))
 
 
 def _slots(root: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> list[Slot]:

@@ -1,7 +1,8 @@
 """What a checkpoint needs of a model, under any layout."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.parallel.axes import Axes
-from oarlock.parallel.pipeline.wire import Wire
-from oarlock.parallel.slots import whole
-from oarlock.parallel.streams import Streams
+from oarlock.parallel.context import RngState
+from oarlock.parallel.pipeline.p2p import P2P
+from oarlock.parallel.slots import gathered
 from oarlock.world.tree import flatten, unflatten
-
-if TYPE_CHECKING:
-    from oarlock.parallel.model import ParallelModel
 
 
 @dataclass
@@ -29,56 +27,75 @@ class ModelState:
     """For every tensor of the whole model."""
     aliases: dict[str, str]
     """For each later key of a tied tensor, its first key."""
-    streams: Streams | None
+    rng: RngState | None
 
     def load(self, entries: dict[str, Any]) -> None:
         """Hands entries of `tensors` that are not live, such as extra state, back to the module."""
-        keys = {uncompiled_key(key): key for key in self.module.state_dict(keep_vars=True)}
-        self.module.load_state_dict({keys[key]: value for key, value in entries.items()}, strict=False)
+        # Only the module's own state dict carries the versions by which its layers read theirs.
+        state = self.module.state_dict(keep_vars=True)
+        for key in list(state):
+            if (name := uncompiled_key(key)) in entries:
+                state[key] = entries[name]
+            else:
+                del state[key]
+        self.module.load_state_dict(state, strict=False)
 
     def random(self) -> dict[str, int]:
         """The same on every rank, and of use under any layout."""
-        return {"seed": self.streams.seed, "step": self.streams.step} if self.streams else {}
+        if self.rng is None:
+            return {}
+        return {"seed": self.rng.seed, "step": self.rng.step} | (
+            {"model": self.rng.model} if self.rng.model else {}
+        )
 
     def set_random(self, state: dict[str, int]) -> None:
-        if self.streams and state:
-            self.streams.seed, self.streams.step = state["seed"], state["step"]
+        if self.rng and state:
+            self.rng.seed, self.rng.step, self.rng.model = state["seed"], state["step"], state.get("model")
 
 
-def state_of(model: "ParallelModel | nn.Module") -> ModelState:
-    if isinstance(model, nn.Module):
-        module, streams = model, None
-    else:
-        module, streams = model._setting.module, model._setting.streams
+class Parallel(Protocol):
+    """What `parallelize` returns."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    @property
+    def _rng(self) -> RngState: ...
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+
+
+def state_of(model: Parallel | nn.Module) -> ModelState:
+    module, rng = (model, None) if isinstance(model, nn.Module) else (model.module, model._rng)
     entries = _entries(module)
     shapes = {key: (value.shape, value.dtype) for key, value in entries.items() if isinstance(value, Tensor)}
     held = {key: value for key, value in entries.items() if not _is_elsewhere(value)}
     parameters = {uncompiled_key(name): parameter for name, parameter in model.named_parameters()}
-    return ModelState(module, parameters, held, shapes, _aliases(entries), streams)
+    return ModelState(module, parameters, held, shapes, _aliases(entries), rng)
 
 
 @torch.no_grad()
 def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
-    """Brings the entries to rank 0 one by one, so that no other rank holds more than one of them whole."""
+    """Brings the entries to rank 0 one by one, so that no other rank holds more than one of them in full."""
     entries = _entries(module)
     holdings = axes.pipeline.gather({key for key, value in entries.items() if not _is_elsewhere(value)})
     collects = axes.data.index == axes.tensor.index == 0
-    wire = Wire(axes.pipeline)
-    aliases, gathered = _aliases(entries), {}
+    p2p = P2P(axes.pipeline)
+    aliases, copies = _aliases(entries), {}
     for key, value in entries.items():
         if key in aliases:
             continue
         stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
         if stage == axes.pipeline.index:
-            skeleton, tensors = flatten(whole(value) if isinstance(value, DTensor) else value)
+            structure, tensors = flatten(gathered(value) if isinstance(value, DTensor) else value)
             if collects and stage:
-                wire.send(0, skeleton, tensors)
+                p2p.send(0, structure, tensors)
         elif axes.world.index == 0:
-            skeleton, tensors = wire.receive(stage)
+            structure, tensors = p2p.receive(stage)
         if axes.world.index == 0:
-            gathered[key] = unflatten(skeleton, [each.detach().to("cpu", copy=True) for each in tensors])
-    wire.flush()
-    return {key: gathered[aliases.get(key, key)] for key in entries} if axes.world.index == 0 else {}
+            copies[key] = unflatten(structure, [each.detach().to("cpu", copy=True) for each in tensors])
+    p2p.flush()
+    return {key: copies[aliases.get(key, key)] for key in entries} if axes.world.index == 0 else {}
 
 
 def _aliases(entries: dict[str, Any]) -> dict[str, str]:

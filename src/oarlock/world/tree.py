@@ -5,6 +5,7 @@ import dataclasses
 import io
 import pickle
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -55,6 +56,24 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def copy_objects(value: Any, on_tensor: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """A copy of all containers and objects, such as a key-value cache, that shares modules and functions."""
+    copies: dict[int, Any] = {}
+
+    def duplicate(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return on_tensor(leaf)
+        if callable(leaf) or isinstance(leaf, ModuleType) or not hasattr(leaf, "__dict__"):
+            return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = made = copy.copy(leaf)
+            if made is not leaf:
+                vars(made).update(map_leaves(duplicate, vars(leaf)))
+        return copies[id(leaf)]
+
+    return map_leaves(duplicate, value)
 
 
 def flatten(value: Any) -> tuple[bytes, list[Tensor]]:

@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from oarlock.bench.train.models import Batch, Workload
-from oarlock.parallel.compose import parallelize
+from oarlock.parallel.model import parallelize
 from oarlock.parallel.patterns import matching
 from oarlock.transport import transport_of
 from oarlock.world import World

@@ -1,149 +1,207 @@
-"""The engine for a pipeline: finds each task's route, and falls back safely when a microbatch leaves it."""
+"""The pipeline schedule: runs the microbatches whose needs are known together, and the others one by one."""
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
+from oarlock._torch_compat.modules import count_forward_hooks
+from oarlock.config import ParallelConfig
 from oarlock.errors import ConfigError
+from oarlock.parallel import lazy
 from oarlock.parallel.axes import Axes
-from oarlock.parallel.buffers import Snapshot, share
-from oarlock.parallel.data import Replicated
-from oarlock.parallel.fsdp import Sharded
-from oarlock.parallel.microbatches import Microbatch
-from oarlock.parallel.pipeline.executor import Executor
-from oarlock.parallel.pipeline.intercept import NOT_CALLABLE, Interceptor
-from oarlock.parallel.pipeline.loans import Loans, add_gradient
-from oarlock.parallel.pipeline.route import Route
-from oarlock.parallel.pipeline.split import Stages
-from oarlock.parallel.pipeline.trace import trace
-from oarlock.parallel.pipeline.wire import Wire
-from oarlock.parallel.rehearsal import agree, rehearsal, rounding
-from oarlock.parallel.streams import Streams
-from oarlock.parallel.task import Task, checked_loss
+from oarlock.parallel.buffers import saved_buffers
+from oarlock.parallel.context import ForwardContext
+from oarlock.parallel.microbatch import Microbatch
+from oarlock.parallel.pipeline.blocks import Block, Interceptor
+from oarlock.parallel.pipeline.dependencies import Output, Route
+from oarlock.parallel.pipeline.discovery import Discovery
+from oarlock.parallel.pipeline.flags import Flags
+from oarlock.parallel.pipeline.lockstep import Lockstep
+from oarlock.parallel.pipeline.p2p import P2P
+from oarlock.parallel.pipeline.schedule import Pass, schedule
+from oarlock.parallel.pipeline.shared_parameters import SharedParameters
+from oarlock.parallel.pipeline.stage import FAILED, Chunk, Stage, StageMessage
+from oarlock.parallel.plan import Plan
+from oarlock.parallel.slots import Slot, buffer_slots
+from oarlock.parallel.task import GradientSync, Task
+
+# The second shows a function whose state moves on only where it runs to its end.
+_FIRST_PASSES = 2
 
 
 class Pipeline:
+    sync: GradientSync
+
     def __init__(
-        self, stages: Stages, replicas: Replicated | Sharded, axes: Axes, streams: Streams, kind: str
+        self, module: nn.Module, plan: Plan, slots: Mapping[str, Slot], axes: Axes, config: ParallelConfig
     ) -> None:
-        self._stages = stages
-        self._replicas = replicas
-        self._axis = axes.pipeline
-        self._wire = Wire(self._axis)
-        self._interceptor = Interceptor(stages, self._axis.index, streams)
-        self._loans = Loans(stages, self._axis.index, self._wire)
-        self._executor = Executor(kind, self._axis, self._wire, self._interceptor)
-        self._own = [slot for slot, owner in stages.owner.items() if owner == self._axis.index]
-        self._modules = list(stages.module.modules())
+        self._axis = axis = axes.pipeline
+        self._module = module
+        self._plan = plan
+        self._kind = config.pipeline.schedule
+        self._recomputes = config.activation_checkpointing
+        self._p2p = P2P(axis)
         self._routes: dict[Hashable, Route] = {}
-        self._inference: tuple[Task | None, dict[Hashable, Route]] = None, {}
+        self._modules = list(module.modules())
+        self.blocks = [
+            Block(index, each, module.get_submodule(each.name)) for index, each in enumerate(plan.blocks)
+        ]
+        self.shared = SharedParameters(plan, slots, axis.index, self._p2p)
+        self.interceptor = Interceptor(axis.index, axes.device)
+        inner = tuple(f"{block.name}." for block in plan.blocks)
+        self._stage = Stage(
+            axis.index,
+            axis.size,
+            axes.device,
+            self.interceptor,
+            Flags(module, list(slots.values())),
+            [slot for slot in buffer_slots(module) if not slot.name.startswith(inner)],
+            saved_buffers(module, buffer_slots(module)),
+        )
 
-    def train(self, task: Task, microbatches: list[Microbatch]) -> list[Tensor]:
-        with self._replicas.step():
-            return self._run(self._routes, task, microbatches, train=True)
-
-    def infer(self, task: Task, microbatches: list[Microbatch]) -> list[Any]:
-        # A count of right answers would not show NaN, so routes last for one evaluation only.
-        if self._inference[0] is not task:
-            self._inference = task, {}
-        with self._replicas.gathered() if isinstance(self._replicas, Sharded) else nullcontext():
-            return self._run(self._inference[1], task, microbatches, train=False)
-
-    def call(self, forward: Callable[[], Any]) -> NoReturn:
-        raise ConfigError(NOT_CALLABLE)
-
-    def _run(
-        self, routes: dict[Hashable, Route], task: Task, microbatches: list[Microbatch], *, train: bool
-    ) -> list[Any]:
+    def run(self, task: Task, microbatches: list[Microbatch], passes: int) -> None:
         if not microbatches:
-            return []
-        # A lambda or a partial may be made anew for each step.
-        fn = getattr(task.fn, "func", task.fn)
-        code: Hashable = getattr(fn, "__code__", None) or id(type(fn))
-        key = code, tuple(module.training for module in self._modules)
-        if key not in routes:
-            routes[key] = self._find_route(task, microbatches[0], train)
-        known = routes[key]
-        if (results := self._attempt(known, task, microbatches, train=train, trust=False)) is not None:
-            return results
-        # The data led a microbatch another way, or its result really is NaN. Each finds its own route.
-        results = []
-        for microbatch in microbatches:
-            route = self._find_route(task, microbatch, train)
-            routes[key] = routes[key].merged(route)
-            if route.calls != known.calls:
+            return
+        modes = tuple(part.training for part in self._modules)
+        key = task.key, torch.is_grad_enabled(), modes, sum(map(count_forward_hooks, self._modules))
+        route = self._routes.get(key) or Route(self.shared.owner, self._axis.size)
+        self._routes[key] = route
+        first = max(_FIRST_PASSES - route.passes, 0)
+        for microbatch in microbatches[:first]:
+            self._discover(route, task, microbatch)
+        for microbatch in self._run_together(route, task, microbatches[first:]):
+            self._discover(route, task, microbatch)
+            if route.passes == 8 * len(self.blocks):
                 warnings.warn(
-                    "the model calls different blocks for different microbatches; a step in which that "
-                    "happens is repeated one microbatch at a time, which is exact but slow",
+                    "microbatches keep taking new ways through the model's blocks; each then goes through "
+                    "the pipeline alone, which is exact but slow",
                     stacklevel=1,
                 )
-            alone = self._attempt(route, task, [microbatch], train=train, trust=True)
-            if alone is None:
-                raise ConfigError(_UNREPEATABLE)
-            results += alone
-        return results
 
-    def _attempt(
-        self, route: Route, task: Task, microbatches: list[Microbatch], *, train: bool, trust: bool
-    ) -> list[Any] | None:
-        """The results; or None on all stages, with nothing changed, if the route may not have served."""
-        buffers = Snapshot(list(route.changing))
-        parameters = [slot.value for slot in self._own] if train else []
-        earlier = [parameter.grad for parameter in parameters]
-        for parameter in parameters:
-            parameter.grad = None
-        with self._loans.lent(route.borrowers):
-            results = self._executor.run(route, task, microbatches, train=train)
-            doubtful = results is None or (not trust and _has_nan(results))
-            # The last stage has the results, and has heard of every microbatch that strayed.
-            failed = bool(self._axis.hand_out(torch.tensor(int(doubtful), device=self._axis.host)))
-            if train and not failed:
-                self._loans.repay(route.borrowers)
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            if failed:
-                parameter.grad = gradient
-            elif gradient is not None:
-                add_gradient(parameter, gradient)
-        if failed:
-            buffers.restore()
-            return None
-        for stage in range(self._axis.size):
-            share([slot for slot in route.changing if route.last_writer(slot) == stage], self._axis, stage)
-        return results
+    def call(self, forward: Callable[[], Any]) -> Any:
+        if ForwardContext.active:
+            raise ConfigError(
+                "a pipelined model cannot be called inside another model's loss_fn, whose stages are then at "
+                "different microbatches; call it on the batch first, under torch.no_grad(), and put its "
+                "output into the batch"
+            )
+        if torch.is_grad_enabled():
+            raise ConfigError(
+                "a pipelined model can be called only under torch.no_grad(); use forward_backward to train"
+            )
+        stages = range(self._axis.size)
+        outer = {
+            name: [stage for stage in stages if stage != parameter.stage]
+            for name, parameter in self._plan.parameters.items()
+            if parameter.block is None
+        }
+        visitor = Lockstep(self._stage, self._p2p, self.shared)
+        draws = [block.draws for block in self.blocks]
+        try:
+            with (
+                self.sync.inference(),
+                self.shared.borrowed(outer),
+                lazy.running(visitor),
+                self.interceptor.visiting(visitor),
+            ):
+                return forward()
+        finally:
+            self._p2p.flush()
+            for block, before in zip(self.blocks, draws, strict=True):
+                block.draws, block.changed_objects = before, []
 
-    def _find_route(self, task: Task, microbatch: Microbatch, train: bool) -> Route:
-        """Traces the model, and proves the route by getting the same result from the stages."""
-        route, expected = trace(self._stages, self._loans, self._interceptor, task, microbatch)
-        if train:
-            checked_loss(expected)
-        with rehearsal(self._stages.module), self._loans.lent(route.borrowers):
-            results = self._executor.run(route, task, [microbatch], train=False)
-        dtypes = [slot.value.dtype for slot in self._stages.owner] + [torch.bfloat16] * task.setting.bf16
-        tolerance = rounding(dtypes, self._axis.device)
-        proven = results is not None and all(agree(expected, result, tolerance) for result in results)
-        if self._axis.any([not proven])[0]:
-            raise ConfigError(_UNREPEATABLE)
-        return route
+    def _discover(self, route: Route, task: Task, microbatch: Microbatch) -> None:
+        # A lazy parameter takes a gradient if its owner's does.
+        slots, stage = self.shared.slots, self._axis.index
+        own = {
+            name: slot.value.requires_grad for name, slot in slots.items() if self.shared.owner[name] == stage
+        }
+        for flags in self._axis.gather(own):
+            for name, flag in flags.items():
+                slots[name].value.requires_grad_(flag)
+        self._stage.flags.begin()
+        try:
+            Discovery(self._stage, self._axis, self._p2p, self.shared, route).run(task, microbatch)
+        finally:
+            self.shared.forget()
+            for block in self.blocks:
+                block.changed_objects = []
+        self._end([])
 
+    def _run_together(self, route: Route, task: Task, microbatches: list[Microbatch]) -> list[Microbatch]:
+        """Returns those that needed what the route does not bring. They have added no gradient."""
+        if not microbatches:
+            return []
+        axis, last = self._axis, len(route.chunks) - 1
+        virtual = len(route.chunks) // axis.size
+        actions = schedule(self._kind, axis.size, virtual, len(microbatches), backward=task.train)[axis.index]
+        final = next(work for verb, work, _ in reversed(actions) if verb == "run")
+        inbox: dict[Pass, StageMessage] = {}
+        live: dict[tuple[int, int], Chunk] = {}
+        outgoing, failed = StageMessage(), []
+        with self.shared.borrowed(route.borrowers):
+            self._stage.flags.begin()
+            for verb, work, peer in actions:
+                if verb == "receive":
+                    inbox[work] = self._receive(peer)
+                elif verb == "send":
+                    header = list(map(tuple, outgoing.tensors)), outgoing.calls, outgoing.state
+                    self._p2p.send(peer, header, list(outgoing.tensors.values()))
+                elif work.direction == "forward":
+                    chunk = Chunk(self._stage, work.chunk, inbox.pop(work, StageMessage()), route)
+                    outgoing = chunk.forward(task, microbatches[work.microbatch])
+                    if work.chunk == last and outgoing.state == FAILED:
+                        failed.append(work.microbatch)
+                    if task.train:
+                        live[work.chunk, work.microbatch] = chunk
+                else:
+                    chunk = live.pop((work.chunk, work.microbatch))
+                    # In the last backward pass, send the input gradients before computing the weight
+                    # gradients, so that the previous stage can start sooner.
+                    early = (
+                        work == final and route.input_grads_first_pays(work.chunk) and not self._recomputes
+                    )
+                    gradients = inbox.pop(work, StageMessage()).tensors
+                    outgoing = StageMessage(chunk.backward(gradients, input_grads_first=early))
+            self._p2p.flush()
+            if task.train:
+                chunk.catch_up()
+            failed = self._end(failed)
+            self.shared.reduce_gradients(route.borrowers)
+        return [microbatches[index] for index in failed]
 
-_UNREPEATABLE = (
-    "the stages of the pipeline do not compute what the whole model does. Each stage runs loss_fn, and some "
-    "run it more than once, so it must not keep state or use random generators of its own, and blocks must "
-    "pass values on only by returning them; otherwise use --fsdp or --tp"
-)
+    def _receive(self, stage: int) -> StageMessage:
+        (keys, calls, state), tensors = self._p2p.receive(stage)
+        return StageMessage(
+            {Output(*key): tensor for key, tensor in zip(keys, tensors, strict=True)}, calls, state
+        )
 
-
-def _has_nan(results: list[Any]) -> bool:
-    values = [
-        value
-        for result in results
-        for value in (result.values() if isinstance(result, Mapping) else [result])
-    ]
-    return any(
-        value != value if isinstance(value, float) else isinstance(value, Tensor) and value.isnan().any()
-        for value in values
-    )
+    def _end(self, failed: list[int]) -> list[int]:
+        """The last stage tells what it alone has seen, and each stage shares the buffers that it changed."""
+        stage, last = self._stage, self._axis.size - 1
+        if stage.index == last:
+            changes = stage.flags.changes()
+            for other in reversed(range(last)):
+                self._p2p.send(other, (failed, changes))
+        else:
+            (failed, changes), _ = self._p2p.receive(last)
+        stage.flags.end(changes)
+        written = [index for index, slot in enumerate(stage.saved_buffers) if slot in stage.written_buffers]
+        values = [stage.saved_buffers[index].value.clone() for index in written]
+        stage.written_buffers.clear()
+        for source in range(stage.count) if stage.saved_buffers else ():
+            if source == stage.index:
+                for other in set(range(stage.count)) - {source}:
+                    self._p2p.send(other, written, values)
+                self._p2p.flush()
+            indices, tensors = (written, values) if source == stage.index else self._p2p.receive(source)
+            for slot, tensor in zip((stage.saved_buffers[index] for index in indices), tensors, strict=True):
+                if slot.value.shape == tensor.shape:
+                    slot.value.detach().copy_(tensor)
+                else:
+                    slot.value = tensor
+        self._p2p.flush()
+        return failed

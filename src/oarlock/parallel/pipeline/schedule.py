@@ -34,13 +34,15 @@ def passes(kind: str, stages: int, virtual: int, microbatches: int, stage: int) 
     """The order in which a stage works: some forward passes, then one of each in turn, then the rest."""
     # Microbatches travel in rounds of `stages`. A short last round is planned as a full one and thinned out.
     slots = [
-        (lap, first + offset)
+        (virtual_stage, first + offset)
         for first in range(0, microbatches, stages)
-        for lap in range(virtual)
+        for virtual_stage in range(virtual)
         for offset in range(stages)
     ]
-    forwards = [Pass("forward", lap * stages + stage, m) for lap, m in slots]
-    backwards = [Pass("backward", (virtual - 1 - lap) * stages + stage, m) for lap, m in slots]
+    forwards = [Pass("forward", virtual_stage * stages + stage, m) for virtual_stage, m in slots]
+    backwards = [
+        Pass("backward", (virtual - 1 - virtual_stage) * stages + stage, m) for virtual_stage, m in slots
+    ]
     ahead = len(slots) if kind == "gpipe" else min(len(slots), most_live(stages, virtual, stage) - 1)
     steady = [work for pair in zip(forwards[ahead:], backwards, strict=False) for work in pair]
     order = forwards[:ahead] + steady + backwards[len(slots) - ahead :]
@@ -92,8 +94,9 @@ def draw(kind: str, stages: int, virtual: int, microbatches: int, width: int = 1
     cell = len(str(microbatches - 1)) + (2 if virtual == 1 else 3)
     rows = [[".".ljust(cell)] * _length(starts) for _ in range(stages)]
     for work, start in starts.items():
-        lap, stage = divmod(work.chunk, stages)
-        label = f"{work.direction[0].upper()}{work.microbatch}{chr(97 + lap % 26) if virtual > 1 else ''}"
+        virtual_stage, stage = divmod(work.chunk, stages)
+        letter = chr(97 + virtual_stage % 26) if virtual > 1 else ""
+        label = f"{work.direction[0].upper()}{work.microbatch}{letter}"
         ticks = _TICKS[work.direction]
         rows[stage][start : start + ticks] = [label.ljust(cell * ticks - 1, "-") + " "] + [""] * (ticks - 1)
     lines = [f"stage {stage:<2} {''.join(row)}".rstrip() for stage, row in enumerate(rows)]

@@ -1,107 +1,94 @@
-"""Splits layers. Each keeps its own `forward`, which is shown its local weight."""
+"""Runs split layers. Each keeps its own `forward`, which is shown its local weight."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from oarlock._torch_compat.modules import parameter_table
-from oarlock.parallel.blocks import wrap_forward
+from oarlock.parallel.axes import Axis
+from oarlock.parallel.local_view import local_views
 from oarlock.parallel.slots import Slot
-from oarlock.parallel.tensor import exchanges
-from oarlock.parallel.tensor.plan import Cut, Plan
+from oarlock.parallel.tensor import collectives
+from oarlock.parallel.tensor.plan import SplitLayer
+
+Forward = Callable[[Tensor], Tensor]
 
 
 class SplitLayers:
-    """The forward passes of the layers in a plan."""
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._group = mesh.get_group()
-        self.as_one_process = False
+    def __init__(self, axis: Axis) -> None:
+        self.axis = axis
+        self.unsplit = False
         """Gathers each weight and computes what the unsplit layer would, for comparison."""
-        self.observe: Callable[[str, Tensor], None] | None = None
-        """Is shown every output that is whole."""
+        self.observers: list[Callable[[SplitLayer, Tensor], None]] = []
+        """Are shown every layer's output."""
 
-    def run(self, cut: Cut, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        table = parameter_table(cut.layer)
-        own = {key: table[key] for key in ("weight", "bias") if isinstance(table.get(key), DTensor)}
-        if self.as_one_process:
-            with _updated(table, {key: value.full_tensor() for key, value in own.items()}):
+    def run(
+        self,
+        split: SplitLayer,
+        layer: nn.Module,
+        slots: list[Slot],
+        forward: Callable[..., Tensor],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        if self.unsplit:
+            table = parameter_table(layer)
+            full = {key: each.full_tensor() for key, each in table.items() if isinstance(each, DTensor)}
+            with _updated(table, full):
                 output = forward(*args, **kwargs)
         else:
             x, *rest = args or [kwargs.pop(next(iter(kwargs)))]
-            with _updated(table, {key: value.to_local() for key, value in own.items()}):
-                split = self._split_output if cut.side == "output" else self._split_input
-                if cut.side == "input" and isinstance(cut.layer, nn.Embedding):
-                    split = self._split_vocabulary
-                output = split(cut, lambda x: forward(x, *rest, **kwargs), x)
-        if self.observe and (cut.whole or cut.side == "input"):
-            self.observe(cut.name, output)
+            method = self._split_vocabulary if isinstance(layer, nn.Embedding) else self._split_input
+            method = self._split_output if split.side == "output" else method
+            with local_views(slots):
+                output = method(split, layer, lambda x: forward(x, *rest, **kwargs), x)
+        for observe in self.observers:
+            observe(split, output)
         return output
 
     def run_summed(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         table = parameter_table(module)
         plain = {key: each.to_local() if isinstance(each, DTensor) else each for key, each in table.items()}
-        entered = {key: exchanges.enter(each, self._group) for key, each in plain.items() if each is not None}
+        entered = {
+            key: collectives.enter(each, self.axis.group) for key, each in plain.items() if each is not None
+        }
+        for key, each in entered.items():
+            vars(each).update(vars(table[key]))
         with _updated(table, entered):
             return forward(*args, **kwargs)
 
-    def _split_output(self, cut: Cut, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _split_output(self, split: SplitLayer, layer: nn.Module, forward: Forward, x: Tensor) -> Tensor:
         # Conv1D shapes its output by an attribute.
-        attributes = vars(cut.layer)
-        with _updated(
-            attributes, {"nf": attributes["nf"] // self._group.size()} if "nf" in attributes else {}
-        ):
-            output = forward(exchanges.enter(x, self._group))
-        return exchanges.gather(output, self._group) if cut.whole else output
+        attributes = vars(layer)
+        with _updated(attributes, {"nf": attributes["nf"] // self.axis.size} if "nf" in attributes else {}):
+            output = forward(collectives.enter(x, self.axis.group))
+        return collectives.gather(output, self.axis.group) if split.full else output
 
-    def _split_input(self, cut: Cut, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        table = parameter_table(cut.layer)
-        if cut.whole:
-            x = exchanges.scatter(x, self._group)
+    def _split_input(self, split: SplitLayer, layer: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+        table, group = parameter_table(layer), self.axis.group
+        if split.full:
+            x = collectives.scatter(x, group)
         if (bias := table.get("bias")) is None:
-            return exchanges.add_up(forward(x), self._group)
+            return collectives.add_up(forward(x), group)
         with _updated(table, {"bias": torch.zeros_like(bias)}):
-            total = exchanges.add_up(forward(x), self._group)
+            total = collectives.add_up(forward(x), group)
         return total.add(bias.to(total.dtype))
 
-    def _split_vocabulary(self, cut: Cut, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        rows = len(parameter_table(cut.layer)["weight"])
-        first, attributes = rows * self._group.rank(), vars(cut.layer)
-        # An id outside the whole vocabulary is nobody else's, so it fails the lookup as it should.
-        elsewhere = (x // rows != self._group.rank()) & (x >= 0) & (x < rows * self._group.size())
+    def _split_vocabulary(self, split: SplitLayer, layer: nn.Module, forward: Forward, x: Tensor) -> Tensor:
+        rows = split.width // self.axis.size
+        first, attributes = rows * self.axis.index, vars(layer)
+        # An id outside the vocabulary is nobody else's, so it fails the lookup as it should.
+        elsewhere = (x // rows != self.axis.index) & (x >= 0) & (x < split.width)
         padding = attributes["padding_idx"]
         ours = padding is not None and first <= padding < first + rows
         with _updated(attributes, {"padding_idx": padding - first if ours else None}):
             found = forward((x - first).masked_fill(elsewhere, 0))
-        return exchanges.add_up(found.masked_fill(elsewhere.unsqueeze(-1), 0), self._group)
-
-
-def shard_layers(plan: Plan, weights: list[Slot], mesh: DeviceMesh) -> SplitLayers:
-    layers = SplitLayers(mesh)
-    axes = {}
-    for cut in plan.cuts:
-        axes[id(cut.layer.weight)] = cut.axis
-        if cut.side == "output" and getattr(cut.layer, "bias", None) is not None:
-            axes[id(cut.layer.bias)] = 0
-        wrap_forward(cut.layer, partial(layers.run, cut))
-    for part in dict.fromkeys(part for module in plan.summed for part in module.modules()):
-        wrap_forward(part, partial(layers.run_summed, part))
-    for slot, axis in [(slot, axes.get(id(slot.value))) for slot in weights]:
-        part_held = slot.value.detach()
-        if axis is not None:
-            part_held = part_held.chunk(mesh.size(), axis)[mesh.get_local_rank()]
-            part_held = part_held.clone(memory_format=torch.contiguous_format)
-        distributed = DTensor.from_local(
-            part_held.contiguous(), mesh, [Replicate() if axis is None else Shard(axis)]
-        )
-        slot.value = nn.Parameter(distributed, slot.value.requires_grad)
-    return layers
+        return collectives.add_up(found.masked_fill(elsewhere.unsqueeze(-1), 0), self.axis.group)
 
 
 @contextmanager

@@ -2,18 +2,20 @@
 
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
 
+from oarlock._torch_compat.modules import uncompiled
 from oarlock.errors import ConfigError
+from oarlock.parallel.blocks import is_callable
 from oarlock.parallel.patterns import generalize, matching, required
 
 Side = Literal["output", "input"]
 
-# For each style: the side of the layer that is split, and whether the model still sees whole activations.
+# For each style: the side of the layer that is split, and whether the model still sees full activations.
 _STYLES: dict[str, tuple[Side, bool]] = {
     "colwise": ("output", False),
     "rowwise": ("input", False),
@@ -22,8 +24,8 @@ _STYLES: dict[str, tuple[Side, bool]] = {
     "embedding_rowwise": ("input", True),
 }
 SUMMED = "replicated_with_grad_allreduce"
-_WHOLE = "replicate"
-# Hugging Face's styles for experts. These take and return whole activations, so they can be left whole.
+_REPLICATED = "replicate"
+# Hugging Face's styles for experts. These take and return full activations, so they can stay replicated.
 _EXPERTS = re.compile(r"grouped_gemm|ep_\w+|moe_\w+|local_params")
 
 _ATTENTION = re.compile(
@@ -42,114 +44,146 @@ _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_d
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitLayer:
     name: str
-    layer: nn.Module
     side: Side
-    whole: bool
+    full: bool
     """The layer gathers its output, or splits its input, by itself."""
-
-    @property
-    def axis(self) -> int:
-        """Of the weight. `nn.Linear` has its outputs first; embeddings and Conv1D have them last."""
-        return int((self.side == "output") != isinstance(self.layer, nn.Linear))
-
-    @property
-    def width(self) -> int:
-        return self.layer.get_parameter("weight").shape[self.axis]
+    dim: int
+    """Of the weight. `nn.Linear` has its outputs first; embeddings and Conv1D have them last."""
+    width: int
 
 
-@dataclass
-class Plan:
-    cuts: list[Cut]
-    summed: list[nn.Module]
-    """Modules that stay whole but work on split activations, such as a norm for each head."""
+@dataclass(frozen=True)
+class TensorPlan:
+    layers: tuple[SplitLayer, ...] = ()
+    summed: tuple[str, ...] = ()
+    """Modules that stay replicated but work on split activations, such as a norm for each head."""
+    regions: tuple[str, ...] = ()
+    """The smallest modules that hold both a column-wise layer and a row-wise one to join its output."""
+
+    def split_dims(self) -> dict[str, int]:
+        """By the names of parameters."""
+        weights = {_join(layer.name, "weight"): layer.dim for layer in self.layers}
+        return weights | {_join(layer.name, "bias"): 0 for layer in self.layers if layer.side == "output"}
 
 
-def resolve_plan(root: nn.Module, given: Mapping[str, str] | None, size: int) -> Plan:
+def plan_tensor(
+    root: nn.Module, given: Mapping[str, str] | None, size: int, pipelined_blocks: Sequence[str] = ()
+) -> TensorPlan:
     """A plan that the script gives is checked under every layout, so that a typo shows at once."""
     if given is None and size == 1:
-        return Plan([], [])
+        return TensorPlan()
     styles = _own_styles(root) if given is None else _given_styles(root, given)
-    plan = Plan([], [])
-    for layer, (name, style) in styles.items():
-        if style == SUMMED:
-            plan.summed.append(layer)
-        elif style != _WHOLE:
-            plan.cuts.append(_cut(name, layer, style))
+    names = {module: name for name, module in root.named_modules()}
+    layers = [
+        _split(names[part], part, style)
+        for layer, style in styles.items()
+        if style not in (SUMMED, _REPLICATED)
+        for part in _splittable_parts(names[layer], layer, style, optional=given is None)
+    ]
     if size == 1:
-        return Plan([], [])
-    if not plan.cuts:
+        return TensorPlan()
+    if not layers:
         raise ConfigError(
             f"parallel.tensor.size = {size} needs a tensor plan, and {type(root).__name__} has none; pass "
             'one to parallelize, such as tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}'
         )
-    plan.cuts = _dividing(root, _with_tied(root, plan.cuts), size)
-    return plan
+    for layer, style in styles.items():
+        if style == "colwise":
+            _check_heads(root, names[layer], size)
+    layers = _dividing(_with_tied(root, layers), size)
+    summed = [names[module] for module, style in styles.items() if style == SUMMED]
+    regions = dict.fromkeys(
+        _region(root, layer, layers) for layer in layers if layer.side == "output" and not layer.full
+    )
+    # A region is checked by running it again, which cannot be done across stages.
+    if any(_within(block, region) and block != region for region in regions for block in pipelined_blocks):
+        return TensorPlan(tuple(replace(layer, full=True) for layer in layers))
+    return TensorPlan(tuple(layers), tuple(summed), tuple(regions))
 
 
-def _given_styles(root: nn.Module, plan: Mapping[str, str]) -> dict[nn.Module, tuple[str, str]]:
+def _given_styles(root: nn.Module, plan: Mapping[str, str]) -> dict[nn.Module, str]:
     if not isinstance(plan, Mapping):
         raise ConfigError(f"tensor_plan is {plan!r}; give a dict from patterns of layers to styles")
-    styles: dict[nn.Module, tuple[str, str]] = {}
+    styles: dict[nn.Module, str] = {}
     for pattern, style in plan.items():
         for name, layer in required(root, pattern, "tensor_plan").items():
-            if (earlier := styles.setdefault(layer, (name, style))[1]) != style:
+            if (earlier := styles.setdefault(uncompiled(layer), style)) != style:
                 raise ConfigError(f"tensor_plan makes {name!r} both {earlier!r} and {style!r}; keep one")
     return styles
 
 
-def _own_styles(module: nn.Module, prefix: str = "") -> dict[nn.Module, tuple[str, str]]:
-    plan = getattr(module, "tp_plan", None) or getattr(module, "_tp_plan", None)
-    styles: dict[nn.Module, tuple[str, str]] = {}
+def _own_styles(module: nn.Module) -> dict[nn.Module, str]:
+    # Wrappers such as peft's answer for their model's attributes, under other names.
+    owns = any(hasattr(type(module), key) or key in vars(module) for key in ("tp_plan", "_tp_plan"))
+    plan = (getattr(module, "tp_plan", None) or getattr(module, "_tp_plan", None)) if owns else None
     if not isinstance(plan, Mapping):
-        for name, child in module.named_children():
-            styles |= _own_styles(child, f"{prefix}{name}.")
-        return styles
-    for pattern, style in plan.items():
-        for name, layer in matching(module, pattern).items():
-            styles[layer] = prefix + name, _WHOLE if _EXPERTS.fullmatch(style) else style
-    if experts := [
-        name
+        return {layer: style for child in module.children() for layer, style in _own_styles(child).items()}
+    matches = {pattern: matching(module, pattern) for pattern in plan}
+    experts = [pattern for pattern in plan if _EXPERTS.fullmatch(plan[pattern])]
+    if name := next((name for pattern in experts for name in matches[pattern]), None):
+        warnings.warn(f"the experts {generalize(name)!r} stay whole on every tensor rank", stacklevel=2)
+    repeated = [pattern for pattern in plan if "*" in pattern]
+    if repeated and not any(matches[pattern] for pattern in repeated):
+        warnings.warn(
+            f"the tensor plan of {type(module).__name__} matches none of its blocks, as in {repeated[0]!r}, "
+            "so they stay whole on every tensor rank; pass a tensor_plan with the layers' present names",
+            stacklevel=2,
+        )
+    return {
+        uncompiled(layer): _REPLICATED if pattern in experts else style
         for pattern, style in plan.items()
-        if _EXPERTS.fullmatch(style)
-        for name in matching(module, pattern)
-    ]:
-        warnings.warn(f"the experts {generalize(experts[0])!r} stay whole on every tensor rank", stacklevel=2)
-    return styles
+        for layer in matches[pattern].values()
+    }
 
 
-def _cut(name: str, layer: nn.Module, style: str) -> Cut:
+def _splittable_parts(name: str, layer: nn.Module, style: str, *, optional: bool) -> Iterator[nn.Module]:
+    """The layer itself, or what stands for it inside a LoRA layer of peft's."""
     if not isinstance(style, str) or style not in _STYLES:
         raise ConfigError(
             f"{name!r} has the style {style!r}, which is not supported; pass a tensor_plan that uses "
-            f"{', '.join([*_STYLES, SUMMED, _WHOLE])}"
+            f"{', '.join([*_STYLES, SUMMED, _REPLICATED])}"
         )
-    if not _can_be_cut(layer):
+    side, full = _STYLES[style]
+    parts = dict(layer.named_children())
+    is_lora = {"base_layer", "lora_A", "lora_B"} <= parts.keys() and not getattr(layer, "lora_variant", None)
+    if is_lora and _can_be_split(parts["base_layer"]):
+        adapters = list(parts["lora_B" if side == "output" else "lora_A"].children())
+        if full or adapters:
+            yield from (parts["base_layer"], *(() if full else adapters))
+            return
+    if _can_be_split(layer):
+        yield layer
+    elif not (optional and full):
         raise ConfigError(
             f"{name!r} is a {type(layer).__name__}, and {style!r} splits only a Linear, Embedding or Conv1D "
-            "that holds its weight as a plain parameter; name such layers in tensor_plan"
+            "that holds its weight as a plain parameter, or plain LoRA on one; name only such layers"
         )
-    side, whole = _STYLES[style]
-    return Cut(name, layer, side, whole or (isinstance(layer, nn.Embedding) and side == "input"))
 
 
-def _can_be_cut(layer: nn.Module) -> bool:
+def _split(name: str, layer: nn.Module, style: str) -> SplitLayer:
+    side, full = _STYLES[style]
+    dim = int((side == "output") != isinstance(layer, nn.Linear))
+    full = full or (isinstance(layer, nn.Embedding) and side == "input")
+    return SplitLayer(name, side, full, dim, layer.get_parameter("weight").shape[dim])
+
+
+def _can_be_split(layer: nn.Module) -> bool:
     known = isinstance(layer, nn.Linear | nn.Embedding) or type(layer).__name__ == "Conv1D"
     plain = "weight" in dict(layer.named_parameters(recurse=False))
     return known and plain and not getattr(layer, "scale_grad_by_freq", False)
 
 
-def _with_tied(root: nn.Module, cuts: list[Cut]) -> list[Cut]:
-    """Layers that share a weight are split along the same axis, whether the plan names all or one."""
-    planned = {cut.layer: cut for cut in cuts}
-    first = {id(cut.layer.weight): cut for cut in reversed(cuts)}
-    for name, layer in root.named_modules():
-        if not _can_be_cut(layer) or (tied := first.get(id(layer.weight))) is None:
+def _with_tied(root: nn.Module, layers: list[SplitLayer]) -> list[SplitLayer]:
+    """Layers that share a weight are split along the same dimension, whether the plan names all or one."""
+    planned = {layer.name: layer for layer in layers}
+    first = {id(root.get_submodule(layer.name).weight): layer for layer in reversed(layers)}
+    for name, module in root.named_modules():
+        if not _can_be_split(module) or (tied := first.get(id(module.weight))) is None:
             continue
-        options = Cut(name, layer, "output", whole=True), Cut(name, layer, "input", whole=True)
-        cut = planned.setdefault(layer, next(option for option in options if option.axis == tied.axis))
-        if cut.axis != tied.axis:
+        options = (_split(name, module, style) for style in ("colwise_gather_output", "rowwise_split_input"))
+        if planned.setdefault(name, next(each for each in options if each.dim == tied.dim)).dim != tied.dim:
             raise ConfigError(
                 f"{tied.name!r} and {name!r} share a weight, which the plan splits along different axes; "
                 "name only one of them in tensor_plan"
@@ -157,35 +191,49 @@ def _with_tied(root: nn.Module, cuts: list[Cut]) -> list[Cut]:
     return list(planned.values())
 
 
-def _dividing(root: nn.Module, cuts: list[Cut], size: int) -> list[Cut]:
-    for cut in cuts:
-        if cut.whole:
-            continue
-        if (heads := _heads(root, cut, size)) is not None:
-            raise ConfigError(
-                f"{cut.name!r} has {heads} heads, which do not divide over parallel.tensor.size = {size}; "
-                f"choose a size that divides {heads}"
-            )
-        if cut.width % size:
-            raise ConfigError(
-                f"{cut.name!r} has {cut.width} {cut.side} features, which do not divide over "
-                f"parallel.tensor.size = {size}; choose a size that divides {cut.width}"
-            )
-    if uneven := [cut for cut in cuts if cut.width % size]:
+def _dividing(layers: list[SplitLayer], size: int) -> list[SplitLayer]:
+    uneven = [layer for layer in layers if layer.width % size]
+    if layer := next((layer for layer in uneven if not layer.full), None):
+        raise ConfigError(
+            f"{layer.name!r} has {layer.width} {layer.side} features, which do not divide over "
+            f"parallel.tensor.size = {size}; choose a size that divides {layer.width}"
+        )
+    if uneven:
         warnings.warn(
             f"{uneven[0].name!r} stays whole on every tensor rank, since {size} does not divide its width of "
             f"{uneven[0].width}; pad it to save memory",
             stacklevel=2,
         )
-    return [cut for cut in cuts if cut not in uneven]
+    return [layer for layer in layers if layer not in uneven]
 
 
-def _heads(root: nn.Module, cut: Cut, size: int) -> int | None:
-    """A number of heads that does not divide, where the attention module tells it."""
-    path, _, name = cut.name.rpartition(".")
-    if cut.side != "output" or not _ATTENTION.fullmatch(name):
-        return None
-    parent = vars(root.get_submodule(path))
+def _check_heads(root: nn.Module, name: str, size: int) -> None:
+    """Where the attention module tells how many heads it has."""
+    path, _, last = name.rpartition(".")
+    if not _ATTENTION.fullmatch(last):
+        return
+    parent, layer = vars(root.get_submodule(path)), root.get_submodule(name)
+    width = _split(name, getattr(layer, "base_layer", layer), "colwise").width
     counts = [parent.get(key) for key in _HEAD_COUNTS]
-    counts += [cut.width // each for key in _HEAD_SIZES if type(each := parent.get(key)) is int and each > 0]
-    return next((count for count in counts if type(count) is int and count % size), None)
+    counts += [width // each for key in _HEAD_SIZES if type(each := parent.get(key)) is int and each > 0]
+    if heads := next((count for count in counts if type(count) is int and count % size), None):
+        raise ConfigError(
+            f"{name!r} has {heads} heads, which do not divide over parallel.tensor.size = {size}; "
+            f"choose a size that divides {heads}"
+        )
+
+
+def _region(root: nn.Module, column: SplitLayer, layers: list[SplitLayer]) -> str:
+    rows = [layer.name for layer in layers if layer.side == "input" and not layer.full]
+    name = column.name
+    while name and not (any(_within(row, name) for row in rows) and is_callable(root.get_submodule(name))):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _within(name: str, parent: str) -> bool:
+    return f"{name}.".startswith(_join(parent, ""))
+
+
+def _join(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name

@@ -21,41 +21,47 @@ _LENGTH = 8
 _WINDOW = 2
 
 
-class Wire:
+class P2P:
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
-        self._sending: deque[list[tuple[Any, Tensor]]] = deque()
+        self._sending: deque[tuple[int, list[tuple[Any, Tensor]]]] = deque()
 
     def send(self, stage: int, header: Any, tensors: Sequence[Tensor] = ()) -> None:
         """Returns at once. The tensors must not change before `flush`."""
-        forms, payload = [], []
+        layouts, payload = [], []
         for tensor in tensors:
             order = _memory_order(tensor)
             dense = tensor.detach() if order is None else tensor.detach().permute(order).contiguous()
-            forms.append((tuple(dense.shape), dense.dtype, order))
+            layouts.append((tuple(dense.shape), dense.dtype, order))
             if dense.numel():
-                payload.append(self._carrier(dense))
-        parts = [*_frames(pickle.dumps((header, forms)), self._axis.host), *payload]
+                payload.append(self._as_sent(dense))
+        parts = [*_frames(pickle.dumps((header, layouts)), self._axis.host), *payload]
         self.flush(keep=_WINDOW - 1)
-        self._sending.append([(self._axis.group.send([part], stage, 0), part) for part in parts])
+        self._sending.append((stage, [(self._axis.group.send([part], stage, 0), part) for part in parts]))
 
     def receive(self, stage: int) -> tuple[Any, list[Tensor]]:
-        data = self._read(stage, _FRAME)
-        if (rest := _LENGTH + int.from_bytes(data[:_LENGTH]) - _FRAME) > 0:
-            data += self._read(stage, rest)
-        header, forms = pickle.loads(data[_LENGTH:])
-        tensors = []
-        for shape, dtype, order in forms:
-            dense = torch.empty(shape, dtype=dtype, device=self._axis.device)
-            if dense.numel():
-                self._axis.group.recv([self._carrier(dense)], stage, 0).wait()
-            tensors.append(dense if order is None else dense.movedim(tuple(range(dense.ndim)), order))
-        return header, tensors
+        with self._axis.waiting("recv", stage):
+            return self._receive(stage)
 
     def flush(self, keep: int = 0) -> None:
         while len(self._sending) > keep:
-            for work, _ in self._sending.popleft():
-                work.wait()
+            stage, parts = self._sending.popleft()
+            with self._axis.waiting("send", stage):
+                for work, _ in parts:
+                    work.wait()
+
+    def _receive(self, stage: int) -> tuple[Any, list[Tensor]]:
+        data = self._read(stage, _FRAME)
+        if (rest := _LENGTH + int.from_bytes(data[:_LENGTH]) - _FRAME) > 0:
+            data += self._read(stage, rest)
+        header, layouts = pickle.loads(data[_LENGTH:])
+        tensors = []
+        for shape, dtype, order in layouts:
+            dense = torch.empty(shape, dtype=dtype, device=self._axis.device)
+            if dense.numel():
+                self._axis.group.recv([self._as_sent(dense)], stage, 0).wait()
+            tensors.append(dense if order is None else dense.movedim(tuple(range(dense.ndim)), order))
+        return header, tensors
 
     def _read(self, stage: int, size: int) -> bytearray:
         data = bytearray(size)
@@ -66,7 +72,7 @@ class Wire:
             frame.copy_(staged)
         return data
 
-    def _carrier(self, dense: Tensor) -> Tensor:
+    def _as_sent(self, dense: Tensor) -> Tensor:
         """NCCL lacks some dtypes, so accelerators exchange bytes."""
         if self._axis.device.type == "cpu":
             return dense

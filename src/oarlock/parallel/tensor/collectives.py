@@ -1,4 +1,4 @@
-"""The four exchanges of a tensor group. Each is the backward pass of another."""
+"""The four collectives of a tensor group. Each is the backward pass of another."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock.parallel.lazy import lazily
 
-def enter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+
+def enter(full: Tensor, group: dist.ProcessGroup) -> Tensor:
     """For a tensor of which each rank makes a different use, so that its gradient is a sum."""
-    return _exchange(whole, group, _keep, _sum) if whole.requires_grad else whole
+    return _exchange(full, group, _keep, _sum) if full.requires_grad else full
 
 
 def add_up(partial: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -22,9 +24,9 @@ def gather(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _exchange(part, group, _gather, _slice)
 
 
-def scatter(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+def scatter(full: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Along the last axis."""
-    return _exchange(whole, group, _slice, _gather)
+    return _exchange(full, group, _slice, _gather)
 
 
 class _Exchange(torch.autograd.Function):
@@ -48,16 +50,21 @@ def _keep(tensor: Tensor, _: dist.ProcessGroup) -> Tensor:
 
 
 def _sum(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
+    def all_reduce(part: Tensor) -> Tensor:
+        total = part.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    return lazily(all_reduce, tensor, tensor.shape)
 
 
 def _gather(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    tensor = tensor.contiguous()
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(parts, tensor, group)
-    return torch.cat(parts, -1)
+    def all_gather(part: Tensor) -> Tensor:
+        parts = [part.new_empty(part.shape) for _ in range(group.size())]
+        dist.all_gather(parts, part.contiguous(), group)
+        return torch.cat(parts, -1)
+
+    return lazily(all_gather, tensor, (*tensor.shape[:-1], tensor.shape[-1] * group.size()))
 
 
 def _slice(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.parallel.axes import Axis
-from oarlock.parallel.pipeline.wire import Wire
+from oarlock.parallel.pipeline.p2p import P2P
 
 
 @pytest.mark.ranks(2)
@@ -18,12 +18,12 @@ def test_messages_arrive_in_order_with_their_layout(world):
     ]
     others = [torch.empty(0, 3), torch.randn(4).expand(3, 4), torch.randn(4, 6)[:, ::2]]
     messages = [("short", dense), ("long" * 2000, others), (None, []), ("short", dense)]
-    wire = Wire(Axis(dist.group.WORLD, world.device))
+    p2p = P2P(Axis(dist.group.WORLD, world.device))
     for header, tensors in messages:
         if world.rank == 1:
-            wire.send(0, header, tensors)
+            p2p.send(0, header, tensors)
             continue
-        received_header, received = wire.receive(1)
+        received_header, received = p2p.receive(1)
         assert received_header == header
         torch.testing.assert_close(received, tensors, rtol=0, atol=0, check_stride=tensors is dense)
-    wire.flush()
+    p2p.flush()

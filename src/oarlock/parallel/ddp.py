@@ -1,9 +1,8 @@
-"""Data parallelism: every replica holds whole parameters, and their gradients are averaged once a step."""
+"""Data parallelism: every replica holds full parameters, and their gradients are averaged once a step."""
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from torch.distributed.tensor import DTensor
 from oarlock._torch_compat.modules import after_backward
 from oarlock.errors import ConfigError
 from oarlock.parallel.axes import Axis
-from oarlock.parallel.microbatches import Microbatch
+from oarlock.parallel.hooks import OwnHook
 from oarlock.parallel.slots import local
-from oarlock.parallel.task import Task, checked_loss, differentiable
 from oarlock.transport import transport_of
 
 _BUCKET_BYTES = 25 << 20
@@ -24,7 +22,7 @@ _BUCKET_BYTES = 25 << 20
 _ALONE_BYTES = 128 << 10
 
 
-class Averager:
+class GradientAverager:
     """Averages gradients over the replicas. What earlier steps left is equal on all, so it survives."""
 
     def __init__(self, parameters: list[Tensor], axis: Axis) -> None:
@@ -122,28 +120,26 @@ class Averager:
                 parameter.grad = piece.view(gradient.shape)
 
 
-class Replicated:
-    """The engine for one process and for data parallelism."""
+class Ddp:
+    """Gradient synchronisation for data parallelism, and for one replica."""
 
     def __init__(self, parameters: list[Tensor], axis: Axis) -> None:
-        self._averager = Averager(parameters, axis)
+        self._averager = GradientAverager(parameters, axis)
         self._watched: set[int] = set()
         self._on_gradient: Callable[[Tensor], None] = self._average_afterwards
         self._watch()
 
-    def train(self, task: Task, microbatches: list[Microbatch]) -> list[Tensor]:
-        losses = []
-        with self.step():
-            for microbatch in microbatches:
-                loss = differentiable(checked_loss(task(microbatch)))
-                if microbatch is microbatches[-1]:
-                    self._on_gradient = self._averager.on_final
-                (loss if microbatch.scale == 1 else loss * microbatch.scale).backward()
-                losses.append(loss.detach())
-        return losses
+    def run(self, forward: Callable[[], Tensor | None], *, train: bool, is_last: bool) -> None:
+        if (loss := forward()) is not None:
+            if is_last:
+                self._on_gradient = self._averager.on_final
+            torch.autograd.backward(loss)
 
-    def infer(self, task: Task, microbatches: list[Microbatch]) -> list[Any]:
-        return [task(microbatch) for microbatch in microbatches]
+    def join(self) -> None:
+        pass
+
+    def inference(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def call(self, forward: Callable[[], Any]) -> Any:
         self._watch()
@@ -152,7 +148,7 @@ class Replicated:
         return forward()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, *, check: bool = False) -> Iterator[None]:
         """Backward passes in here are averaged once, at the end."""
         self._watch()
         self._averager.begin()
@@ -168,13 +164,13 @@ class Replicated:
         for parameter in self._averager.parameters:
             if parameter.requires_grad and id(parameter) not in self._watched:
                 self._watched.add(id(parameter))
-                parameter.register_post_accumulate_grad_hook(partial(self._hook, weakref.ref(self)))
+                parameter.register_post_accumulate_grad_hook(OwnHook(self._hook, weakref.ref(self)))
 
     @staticmethod
-    def _hook(reference: "weakref.ref[Replicated]", parameter: Tensor) -> None:
+    def _hook(reference: "weakref.ref[Ddp]", parameter: Tensor) -> None:
         # The garbage collector cannot see through such a hook, so a strong reference would never be freed.
-        if engine := reference():
-            engine._on_gradient(parameter)
+        if ddp := reference():
+            ddp._on_gradient(parameter)
 
     def _average_afterwards(self, _: Tensor) -> None:
         """The script has called `backward` itself."""

@@ -15,7 +15,7 @@ from oarlock.parallel.slots import local
 
 
 @torch.no_grad()
-def clip(parameters: Iterable[Tensor], max_norm: float, axes: Axes, dtype: torch.dtype) -> Tensor:
+def clip_grad_norm(parameters: Iterable[Tensor], max_norm: float, axes: Axes, dtype: torch.dtype) -> Tensor:
     if not max_norm >= 0:
         raise ConfigError(f"max_norm is {max_norm!r}; give a positive number, or math.inf to only measure")
     by_shards: dict[int, list[Tensor]] = defaultdict(list)
@@ -23,10 +23,13 @@ def clip(parameters: Iterable[Tensor], max_norm: float, axes: Axes, dtype: torch
         if parameter.grad is not None:
             by_shards[_shards(parameter)].append(local(parameter.grad))
     ranks_of_stage = axes.data.size * axes.tensor.size
-    squares = torch.zeros((), dtype=torch.float64, device=axes.device)
+    # MPS has no float64.
+    squares = torch.zeros((), dtype=dtype if axes.device.type == "mps" else torch.float64, device=axes.device)
     for shards, gradients in by_shards.items():
         # Each element counts once, however many ranks hold it.
-        squares += torch.nn.utils.get_total_norm(gradients).double().square() * (shards / ranks_of_stage)
+        squares += torch.nn.utils.get_total_norm(gradients).to(squares.dtype).square() * (
+            shards / ranks_of_stage
+        )
     if axes.world.size > 1:
         dist.all_reduce(squares)
     norm = squares.sqrt().to(dtype)

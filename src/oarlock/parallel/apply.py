@@ -1,0 +1,280 @@
+"""Applies a plan to a module, in place, and then gives this rank's share its values.
+
+The order is fixed: drop the other stages' parameters, split layers, shard with FSDP, materialize. From the
+inside outwards, a module's `forward` is wrapped for: batch normalisation, tensor parallelism, plain views of
+replicated parameters, a plain error for a shard, a pipeline's watch for side effects, recomputation, and FSDP
+or the pipeline.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from oarlock._torch_compat.modules import is_compiled, share_gradient_hooks
+from oarlock.parallel.axes import Axes, Axis
+from oarlock.parallel.batch_norm import BATCH_NORMS, SyncedStatistics
+from oarlock.parallel.buffers import Buffers
+from oarlock.parallel.context import ForwardContext, RngState
+from oarlock.parallel.ddp import Ddp
+from oarlock.parallel.drift import Drift
+from oarlock.parallel.fsdp import Fsdp
+from oarlock.parallel.hooks import GradientHooks
+from oarlock.parallel.local_view import with_replicated_views
+from oarlock.parallel.materialize import Source, filled
+from oarlock.parallel.optimizers import prepare_optimizers
+from oarlock.parallel.parameters import explaining_shards, manage_shard, retire
+from oarlock.parallel.pipeline.engine import Pipeline
+from oarlock.parallel.plan import Plan
+from oarlock.parallel.recompute import Recomputed
+from oarlock.parallel.slots import Slot, buffer_slots, chunk, parameter_slots
+from oarlock.parallel.task import GradientSync, Schedule, Sequential
+from oarlock.parallel.tensor.layers import SplitLayers
+from oarlock.parallel.tensor.regions import Region
+from oarlock.parallel.wrappers import Wrapper, Wrappers
+from oarlock.world import World
+
+
+@dataclass
+class Applied:
+    """A module under a layout, and the parts that run it."""
+
+    world: World
+    plan: Plan
+    context: ForwardContext
+    slots: dict[str, Slot]
+    parameters: dict[str, Tensor]
+    """Those of this stage."""
+    schedule: Schedule
+    sync: GradientSync
+    hooks: GradientHooks
+    buffers: Buffers
+    drift: Drift
+    wrappers: Wrappers
+    synced_norms: list[nn.Module]
+
+
+def apply(
+    module: nn.Module, plan: Plan, world: World, axes: Axes, source: Source, dtype: torch.dtype | None = None
+) -> Applied:
+    config, device = world.config, axes.device
+    slots = {slot.name: slot for slot in parameter_slots(module)}
+    own = {name: slot for name, slot in slots.items() if plan.parameters[name].stage == axes.pipeline.index}
+    pipeline = Pipeline(module, plan, slots, axes, config) if axes.pipeline.size > 1 else None
+    originals = {name: _Original(slot.value) for name, slot in slots.items()}
+
+    for name, slot in slots.items():
+        if name not in own or plan.fsdp or axes.tensor.size > 1:
+            slot.value = _placeholder(name, slot.value, plan, world, dtype, None if name in own else pipeline)
+    fsdp = _shard(module, plan, own, world, axes) if plan.fsdp else None
+    for name, slot in slots.items():
+        _materialize(slot, source(name, slot.value if name in own else None), device, dtype)
+        originals[name].hand_over(name, slot.value, is_own=name in own)
+    for slot in buffer_slots(module):
+        slot.value = slot.value.to(device, _converted(slot.value, dtype))
+
+    parameters = {name: slot.value for name, slot in own.items()}
+    hooks = GradientHooks(parameters, axes)
+    sync: GradientSync = fsdp or Ddp(list(parameters.values()), axes.data)
+    if fsdp:
+        fsdp.start([each for name, each in parameters.items() if not plan.parameters[name].sharded], hooks)
+    for name, parameter in parameters.items():
+        if isinstance(parameter, DTensor):
+            manage_shard(name, parameter, partial(_adopt, weakref.ref(fsdp) if fsdp else None, name))
+    prepare_optimizers(parameters, axes, divided=plan.divided)
+    if pipeline:
+        pipeline.sync = sync
+        module.register_state_dict_post_hook(partial(_hide_other_stages, plan, axes.pipeline.index))
+
+    # What is a DTensor that the code must see in full, at least while FSDP has gathered it.
+    replicated = [
+        slot
+        for name, slot in slots.items()
+        if isinstance(slot.value, DTensor)
+        and plan.parameters[name].tensor_dim is None
+        and (axes.tensor.size > 1 or not plan.parameters[name].sharded)
+    ]
+    context = ForwardContext(
+        module, axes, RngState(axes), config.precision == "bf16", plan.divided, replicated
+    )
+    norms: list[nn.Module] = [
+        part
+        for part in module.modules()
+        if isinstance(part, BATCH_NORMS if config.batch_norm == "sync" else nn.SyncBatchNorm)
+    ]
+    wrappers = _wrap(module, plan, slots, context, norms, pipeline, fsdp, config.activation_checkpointing)
+    buffers = Buffers(module, axes.data, config.microbatches, norms)
+    drift = Drift(_should_agree(buffers.slots, plan, own, world, axes), buffers)
+    schedule = pipeline or Sequential(sync)
+    return Applied(
+        world, plan, context, slots, parameters, schedule, sync, hooks, buffers, drift, wrappers, norms
+    )
+
+
+class _Original:
+    """A parameter as the script made it. It may be large, so only what its successor needs is kept."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter = weakref.ref(parameter)
+        self._attributes = vars(parameter)
+        self._hooks = torch.empty((), requires_grad=True)
+        share_gradient_hooks(parameter, self._hooks)
+
+    def hand_over(self, name: str, successor: Tensor, *, is_own: bool) -> None:
+        if (parameter := self._parameter()) is successor:
+            return
+        vars(successor).update(self._attributes)
+        if is_own and successor.requires_grad:
+            share_gradient_hooks(self._hooks, successor)
+        if parameter is not None:
+            retire(name, parameter)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+
+
+def _placeholder(
+    name: str,
+    parameter: Tensor,
+    plan: Plan,
+    world: World,
+    dtype: torch.dtype | None,
+    elsewhere: Pipeline | None,
+) -> nn.Parameter:
+    """A parameter without values, split as tensor parallelism will have it."""
+    part = full = torch.empty(parameter.shape, dtype=_converted(parameter, dtype), device="meta")
+    mesh = world.mesh["tensor"] if world.runtime.tensor_parallel_size > 1 else None
+    dim = plan.parameters[name].tensor_dim
+    if mesh is not None and dim is not None:
+        part = torch.empty(chunk(full, dim, mesh.size(), 0).shape, dtype=full.dtype, device="meta")
+    if elsewhere:
+        part = elsewhere.shared.placeholder(name, part, world.device)
+    elif plan.fsdp and dim is None and not plan.parameters[name].sharded:
+        # As a DTensor on FSDP's mesh, it still suits `foreach` optimizers.
+        mesh = world.shard_mesh
+    if mesh is not None:
+        placements = [Replicate()] * mesh.ndim if dim is None else [Shard(dim)]
+        part = DTensor.from_local(part, mesh, placements, shape=full.shape, stride=full.stride())
+    return nn.Parameter(part, parameter.requires_grad)
+
+
+def _shard(module: nn.Module, plan: Plan, own: dict[str, Slot], world: World, axes: Axes) -> Fsdp:
+    groups: dict[str | None, list[Slot]] = {None: [], **{block.name: [] for block in plan.blocks}}
+    for name, slot in own.items():
+        if plan.parameters[name].sharded:
+            groups[plan.parameters[name].block].append(slot)
+    blocks = {name: slots for name, slots in groups.items() if name is not None and slots}
+    return Fsdp(module, blocks, groups[None], world.shard_mesh, axes.data, pipelined=axes.pipeline.size > 1)
+
+
+def _materialize(slot: Slot, part: Tensor | None, device: torch.device, dtype: torch.dtype | None) -> None:
+    if part is None:
+        return
+    if isinstance(slot.value, DTensor):
+        slot.value = filled(slot.value, part, device)
+    else:
+        # The parameter stays the object that it was, so that an optimizer or a list may already hold it.
+        slot.value.data = part.to(device, _converted(part, dtype))
+
+
+def _adopt(fsdp: "weakref.ref[Fsdp] | None", name: str) -> None:
+    if fsdp and (alive := fsdp()):
+        alive.adopt_new_values(name)
+
+
+def _wrap(
+    module: nn.Module,
+    plan: Plan,
+    slots: dict[str, Slot],
+    context: ForwardContext,
+    norms: list[nn.Module],
+    pipeline: Pipeline | None,
+    fsdp: Fsdp | None,
+    recomputes: bool,
+) -> Wrappers:
+    wrappers = Wrappers()
+    slot_of = {id(slot.value): slot for slot in slots.values()}
+    # The compiler would stop at each collective anyway, and must not trace the swapping of parameters.
+    uncompiled: Callable[[Wrapper], Any] = lambda wrapper: wrapper  # noqa: E731
+    if any(map(is_compiled, module.modules())):
+        uncompiled = torch.compiler.disable
+
+    for norm in norms:
+        wrappers.add(norm, uncompiled(partial(SyncedStatistics(context).run, norm)))
+
+    layers = SplitLayers(context.axes.tensor)
+    for split in plan.tensor.layers:
+        layer = module.get_submodule(split.name)
+        held = [slot_of[id(parameter)] for parameter in layer.parameters(recurse=False)]
+        wrappers.add(layer, uncompiled(partial(layers.run, split, layer, held)))
+    for part in dict.fromkeys(
+        part for name in plan.tensor.summed for part in module.get_submodule(name).modules()
+    ):
+        wrappers.add(part, uncompiled(partial(layers.run_summed, part)))
+    for name in plan.tensor.regions:
+        region = module.get_submodule(name)
+        wrappers.add(region, uncompiled(Region(name, region, layers).run))
+
+    blocks = [module.get_submodule(block.name) for block in plan.blocks]
+    replicated = set(context.replicated)
+    for part in module.modules() if replicated else ():
+        inside = (slot_of[id(parameter)] for parameter in part.parameters(recurse=part in blocks))
+        if held := [slot for slot in inside if slot in replicated]:
+            wrappers.add(part, partial(with_replicated_views, held))
+
+    compiled = {inner for part in module.modules() if is_compiled(part) for inner in part.modules()}
+    for part in module.modules() if fsdp else ():
+        if part not in compiled and any(True for _ in part.parameters(recurse=part is module)):
+            wrappers.add(part, explaining_shards)
+
+    if pipeline:
+        for block in pipeline.blocks:
+            wrappers.add(block.module, partial(pipeline.interceptor.watch, block))
+    for block_plan, part in zip(plan.blocks, blocks, strict=True):
+        if recomputes and block_plan.parameters:
+            wrappers.add(part, Recomputed(part).run)
+    if pipeline:
+        for block in pipeline.blocks:
+            wrappers.add(block.module, partial(pipeline.interceptor.call, block))
+    elif fsdp:
+        for index, name in enumerate(fsdp.names):
+            wrappers.add(module.get_submodule(name), partial(fsdp.call_block, index))
+    return wrappers
+
+
+def _should_agree(
+    buffers: list[Slot], plan: Plan, own: dict[str, Slot], world: World, axes: Axes
+) -> list[tuple[Axis, list[Slot]]]:
+    groups = [
+        (axes.data, [slot for name, slot in own.items() if not plan.parameters[name].sharded] + buffers),
+        (
+            axes.tensor,
+            [slot for name, slot in own.items() if plan.parameters[name].tensor_dim is None] + buffers,
+        ),
+    ]
+    if plan.fsdp and world.shard_mesh.ndim > 1:
+        sharded = [slot for name, slot in own.items() if plan.parameters[name].sharded]
+        groups.append((Axis(world.shard_mesh.get_group(0), axes.device), sharded))
+    return groups
+
+
+def _hide_other_stages(
+    plan: Plan, stage: int, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
+) -> None:
+    """A stage's state dict lists what other stages hold on the meta device."""
+    for parameter in plan.parameters.values():
+        keys = [prefix + name for name in parameter.names if prefix + name in state]
+        if keys and parameter.stage != stage:
+            state.update(
+                dict.fromkeys(keys, torch.empty(parameter.shape, dtype=state[keys[0]].dtype, device="meta"))
+            )
+    blocks = tuple(f"{prefix}{block.name}." for block in plan.blocks if block.stage not in (None, stage))
+    for key in state:
+        if key.endswith("._extra_state") and key.startswith(blocks):
+            state[key] = torch.empty((), device="meta")

@@ -1,0 +1,92 @@
+"""What surrounds every forward pass: its random seed, its precision, and the parameters that it sees."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import count
+from typing import ClassVar
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from oarlock.parallel.axes import Axes
+from oarlock.parallel.local_view import replicated_views
+from oarlock.parallel.slots import Slot
+from oarlock.world import rng
+
+
+class RngState:
+    """Every forward pass gets a seed from rank 0's seed, the model, the step, the replica and the pass.
+
+    So draws differ between replicas and agree within one, whatever the script has seeded.
+    """
+
+    _live: ClassVar["WeakSet[RngState]"] = WeakSet()
+
+    def __init__(self, axes: Axes) -> None:
+        self.seed = 0
+        self.step = 0
+        self.model: int | None = None
+        self._axes = axes
+        self._live.add(self)
+
+    def seed_for(self, *key: int, every_replica: bool = False) -> int:
+        if self.model is None:
+            self.model = self._free_number()
+        replica = -1 if every_replica else self._axes.data.index
+        return hash((self.seed, self.step, replica, *key, *[-2, self.model] * bool(self.model)))
+
+    def preserved(self) -> AbstractContextManager[None]:
+        """Leaves the script's own generators where they were. One process uses them, as a plain loop does."""
+        return rng.preserved(self._axes.device) if self._axes.world.size > 1 else nullcontext()
+
+    def _free_number(self) -> int:
+        """Models that are gone give their numbers back, so that a seeded run repeats within a process."""
+        if any(other.model is not None for other in self._live):
+            gc.collect()
+        taken = {other.model for other in self._live}
+        return next(number for number in count() if number not in taken)
+
+
+@dataclass
+class ForwardContext:
+    module: nn.Module
+    axes: Axes
+    rng: RngState
+    bf16: bool
+    divided: bool
+    replicated: list[Slot]
+    """The parameters that the model's code must see as plain tensors, though they are DTensors."""
+    communicates: bool = False
+    """The pass has met synchronised batch statistics or another parallel model, which need all replicas."""
+
+    is_padding: ClassVar[bool] = False
+    """The latest pass is there only to take part in those. Its backward pass may recompute it."""
+    active: ClassVar[list["ForwardContext"]] = []
+    """The passes under way. There are two when a loss function calls a teacher."""
+
+    @contextmanager
+    def applied(self, seed: int | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            if seed is not None and self.axes.world.size > 1:
+                rng.seed(seed, self.axes.device)
+            if self.bf16:
+                # The cache of cast weights would keep a copy of each block that FSDP has freed.
+                stack.enter_context(
+                    torch.autocast(self.axes.device.type, torch.bfloat16, cache_enabled=False)
+                )
+            if self.replicated:
+                stack.enter_context(replicated_views(self.replicated))
+            if self.divided:
+                # nn.Transformer's inference path reads its layers' weights from outside.
+                stack.callback(
+                    torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+                )
+                torch.backends.mha.set_fastpath_enabled(False)
+            self.active.append(self)
+            try:
+                yield
+            finally:
+                self.active.pop()

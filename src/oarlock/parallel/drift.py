@@ -1,0 +1,82 @@
+"""Notices parameters and buffers that have come apart on ranks that should hold the same values."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from oarlock.parallel.axes import Axis
+from oarlock.parallel.buffers import Buffers
+from oarlock.parallel.lazy import LazyTensor
+from oarlock.parallel.slots import Slot, local
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+# Accelerators may round one and the same computation differently.
+_ROUNDING = 1e-5
+
+
+class Drift:
+    def __init__(self, groups: list[tuple[Axis, list[Slot]]], buffers: Buffers) -> None:
+        """Each group is an axis, and what its members should agree on."""
+        self._groups = [(axis, slots) for axis, slots in groups if axis.size > 1 and slots]
+        self._buffers = buffers
+        self._mentioned: set[Slot] = set()
+
+    def check(self) -> None:
+        for axis, slots in self._groups:
+            marks = [mark for slot in slots for mark in _fingerprint(slot.value)]
+            lowest = axis.lowest([*marks, *(-mark for mark in marks)])
+            same = [low == -high for low, high in zip(lowest, lowest[len(marks) :], strict=False)]
+            # A buffer of another size on each rank is a cache.
+            apart = [
+                slot
+                for slot, same_size, same_values in zip(slots, same[::2], same[1::2], strict=True)
+                if same_size and not same_values
+            ]
+            if apart:
+                self._bring_together(axis, apart)
+
+    def _bring_together(self, axis: Axis, slots: list[Slot]) -> None:
+        notable = []
+        for slot in slots:
+            own = local(slot.value).detach()
+            first = own.clone()
+            axis.broadcast(first)
+            notable.append(not torch.allclose(own, first, _ROUNDING, _ROUNDING**2, equal_nan=True))
+            is_parameter = isinstance(slot.value, torch.nn.Parameter)
+            # A buffer that is not saved may belong to this replica's rows, as a recurrent state does.
+            if is_parameter or slot in self._buffers.saved:
+                own.copy_(first)
+        found = [slot for slot, flag in zip(slots, axis.any(notable), strict=True) if flag]
+        self._buffers.following.update(slot for slot in found if slot in self._buffers.saved)
+        if new := [slot for slot in found if slot not in self._mentioned]:
+            self._mentioned.update(new)
+            warnings.warn(_message(new), stacklevel=5)
+
+
+def _message(slots: list[Slot]) -> str:
+    names = ", ".join(repr(slot.name) for slot in slots[:3]) + f" and {len(slots) - 3} more" * (
+        len(slots) > 3
+    )
+    if isinstance(slots[0].value, torch.nn.Parameter):
+        return (
+            f"the parameter {names} has come apart between ranks, so training has differed from one process; "
+            "all go on from the first rank's values. Initialise from data before parallelize, and make every "
+            "other change alike on all ranks, with the same seed"
+        )
+    return (
+        f"the buffer {names} changes in training, differently on each replica, so training will differ from "
+        "one process; compute it from the whole batch, as combine= allows, and make the change on all ranks"
+    )
+
+
+def _fingerprint(tensor: Tensor | None) -> tuple[float, float]:
+    """The size, and a sum of the bits, which unlike a sum of values does not depend on their order."""
+    if tensor is None or tensor.layout != torch.strided or isinstance(tensor, LazyTensor):
+        return 0, 0
+    part = local(tensor).detach()
+    integers = _INTEGERS[part.element_size()]
+    bits = part.reshape(-1).view(integers)
+    return part.numel(), int(bits.sum(dtype=integers if integers.itemsize > 2 else torch.int32)) % (
+        2**53 - 111
+    )

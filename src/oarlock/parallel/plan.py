@@ -1,0 +1,141 @@
+"""What a layout does to a module, as plain data. Making a plan needs neither values nor other ranks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from oarlock._torch_compat.modules import is_compiled
+from oarlock.config import ParallelConfig
+from oarlock.errors import ConfigError
+from oarlock.parallel.blocks import BlockNames, find_blocks
+from oarlock.parallel.pipeline.partition import balance
+from oarlock.parallel.slots import parameter_slots
+from oarlock.parallel.tensor.plan import TensorPlan, plan_tensor
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    name: str
+    parameters: tuple[str, ...]
+    stage: int | None
+    """None for a block without parameters, which runs wherever the block before it did."""
+    hands_over: bool
+    """The next block is expected on another stage."""
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    names: tuple[str, ...]
+    """Several if it is tied."""
+    shape: tuple[int, ...]
+    stage: int
+    """The stage that stores and updates it."""
+    block: str | None
+    """The block that has it alone. FSDP gathers it with that block, and the others for the whole pass."""
+    tensor_dim: int | None
+    """The dimension that tensor parallelism splits."""
+    sharded: bool
+    """By FSDP, which can shard neither a scalar nor complex numbers."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    blocks: tuple[BlockPlan, ...]
+    parameters: dict[str, ParameterPlan]
+    """By first name, in the order of `module.parameters()`."""
+    tensor: TensorPlan
+    fsdp: bool
+    divided: bool
+    """No rank holds all of the model."""
+
+
+def make_plan(
+    module: nn.Module,
+    config: ParallelConfig,
+    *,
+    fsdp: bool = False,
+    blocks: BlockNames | None = None,
+    tensor_plan: Mapping[str, str] | None = None,
+) -> Plan:
+    stages, tensor_size = config.pipeline.stage_count or 1, config.tensor.size or 1
+    divided = fsdp or stages > 1 or tensor_size > 1
+    found = find_blocks(module, blocks)
+    if config.activation_checkpointing and not found:
+        raise ConfigError(
+            f"parallel.activation_checkpointing needs blocks, and {type(module).__name__} has no ModuleList "
+            "or Sequential of them; name them with blocks="
+        )
+    if divided:
+        _check_compilation(module, found)
+    tensor = plan_tensor(module, tensor_plan, tensor_size, [names[0] for names in found] * (stages > 1))
+
+    slots = {slot.name: slot for slot in parameter_slots(module)}
+    first_name = {id(slot.value): name for name, slot in slots.items()}
+    members = [
+        tuple(first_name[id(parameter)] for parameter in module.get_submodule(names[0]).parameters())
+        for names in found
+    ]
+    sizes = [sum(math.prod(slots[name].value.shape) for name in names) for names in members]
+    chunks = _chunks(module, sizes, stages, config.pipeline.virtual_stages_per_rank)
+    block_plans = tuple(
+        BlockPlan(names[0], held, chunk % stages if held else None, len(names) == 1 and chunk != following)
+        for names, held, chunk, following in zip(
+            found, members, chunks, chunks[1:] + chunks[-1:], strict=True
+        )
+    )
+
+    block_of = {
+        name: names[0]
+        for names, held in zip(found, members, strict=True)
+        if all(
+            alias.startswith(tuple(f"{each}." for each in names)) for n in held for alias in slots[n].names
+        )
+        for name in held
+    }
+    # Other parameters are most likely needed just before the next block that was declared, or at the end.
+    stage_of = {name: block.stage or 0 for block in reversed(block_plans) for name in block.parameters}
+    stage = stages - 1
+    for name in reversed(slots):
+        stage = stage_of.setdefault(name, stage)
+    dims = tensor.split_dims()
+    parameters = {
+        name: ParameterPlan(
+            tuple(slot.names),
+            tuple(slot.value.shape),
+            stage_of[name],
+            block_of.get(name),
+            next((dims[alias] for alias in slot.names if alias in dims), None),
+            fsdp and slot.value.ndim > 0 and not slot.value.is_complex(),
+        )
+        for name, slot in slots.items()
+    }
+    return Plan(block_plans, parameters, tensor, fsdp, divided)
+
+
+def _chunks(module: nn.Module, sizes: list[int], stages: int, virtual: int) -> list[int]:
+    """The chunk of each block. Chunk `c` runs on stage `c % stages`."""
+    if stages == 1:
+        return [0] * len(sizes)
+    weighted = [size for size in sizes if size]
+    if len(weighted) < stages * virtual:
+        asked = f"{stages} stages" + f" x {virtual} virtual stages" * (virtual > 1)
+        raise ConfigError(
+            f"a pipeline of {asked} needs at least {stages * virtual} blocks with parameters, and "
+            f"{type(module).__name__} has {len(weighted)}; use fewer stages, or name the blocks with blocks="
+        )
+    balanced, chunks = iter(balance(weighted, stages * virtual)), [0]
+    for size in sizes:
+        chunks.append(next(balanced) if size else chunks[-1])
+    return chunks[1:]
+
+
+def _check_compilation(module: nn.Module, blocks: list[tuple[str, ...]]) -> None:
+    units = {module.get_submodule(names[0]) for names in blocks}
+    for name, part in module.named_modules():
+        if is_compiled(part) and part not in units and not units.isdisjoint(part.modules()):
+            raise ConfigError(
+                f"{repr(name) if name else 'the model'} is compiled as a whole, and this layout steps in "
+                "between its blocks; compile each block instead: blocks[i] = torch.compile(blocks[i])"
+            )
