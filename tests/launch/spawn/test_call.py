@@ -46,6 +46,11 @@ def test_every_start_method_returns_the_callers_own_classes(start_method):
     assert Point.scaled is method
 
 
+def test_a_module_of_a_special_class_travels_by_name():
+    config = importlib.import_module("torch._dynamo.config")
+    assert oarlock.spawn(lambda world: config is sys.modules["torch._dynamo.config"], 1) == [True]
+
+
 def test_a_fork_needs_nothing_pickled():
     lock = threading.Lock()
     assert oarlock.spawn(lambda world: lock.acquire(), 2, start_method="fork") == [True, True]

@@ -23,6 +23,10 @@ class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Some releases of cloudpickle drop the file's name, and with it every traceback's lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle knows only plain modules, and PyTorch's configs are of a subclass.
+        is_special_module = isinstance(value, ModuleType) and type(value) is not ModuleType
+        if is_special_module and sys.modules.get(name := vars(value).get("__name__", "")) is value:
+            return import_module, (name,)
         return _reduce_tensor(value) or super().reducer_override(value)
 
 
