@@ -8,15 +8,17 @@ import torch
 from oarlock.bench.train import report
 from oarlock.bench.train.models import WORKLOADS
 from oarlock.cli.main import main
-from oarlock.parallel.tensor.plan import resolve_plan
+from oarlock.parallel.tensor.plan import plan_tensor
 
 
+@pytest.mark.heavy
 def test_every_backend_trains_the_same_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OARLOCK_PRELOAD", "oarlock.bench.train.ranks")  # once, not in each of 19 jobs
     plot = tmp_path / "plot.png"
     options = [
         "--models",
         "cnn",
+        "contrastive",
         "--batch-sizes",
         "4",
         "--steps",
@@ -27,13 +29,15 @@ def test_every_backend_trains_the_same_model(tmp_path, capsys, monkeypatch):
         plot,
     ]
     command = [sys.executable, "-m", "oarlock", "bench", "train", *options]
-    rows = json.loads(subprocess.run(command, capture_output=True, timeout=170, check=True).stdout)["results"]
+    output = json.loads(subprocess.run(command, capture_output=True, timeout=200, check=True).stdout)
+    rows, (one, several) = output["results"], output["contrastive"]
+    assert [one["oarlock_loss"], several["oarlock_loss"]] == pytest.approx([one["peer_loss"]] * 2, abs=1e-3)
     assert len({(row["layout"], row["backend"]) for row in rows}) == 2 + 4 * 3
     for row in rows:
         assert row["loss_reduction_per_step"] == pytest.approx(rows[0]["loss_reduction_per_step"], abs=1e-3)
         assert row["samples_per_second"] > 0 and row["peak_mb"] > 0 and 0 <= row["waiting_share"] < 1
     assert plot.read_bytes().startswith(b"\x89PNG")
-    report.show(rows, [{"layout": "fsdp", "state_share": 0.25, "built_share": None}], "title")
+    report.show(rows, [{"layout": "fsdp", "state_share": 0.25, "built_share": None}], [one], "title")
     assert "1F1B idles for 20%" in capsys.readouterr().out
 
 
@@ -43,7 +47,7 @@ def test_each_model_has_a_loss_and_a_plan(name):
     model, (x, y) = workload.build(), workload.batch(2)
     with torch.no_grad():
         assert workload.loss(model(x), y) > 0
-    assert resolve_plan(model, workload.plan, 4).cuts
+    assert plan_tensor(model, workload.plan, 4).layers
 
 
 @pytest.mark.parametrize(

@@ -301,6 +301,7 @@ def observed(channels, calibrate):
             observers.MovingAveragePerChannelMinMaxObserver,
             qscheme=torch.per_channel_affine,
             ch_axis=1,
+            eps=0.5 if calibrate else 0.25,
         ),
     )
     if calibrate:

@@ -50,9 +50,20 @@ def check(ranks, config, cases, refusals, train=train_all):
             raise
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (LAYOUTS[name][0] > 2)) for name in LAYOUTS]
+)
 def test_layout(name):
-    check(*LAYOUTS[name])
+    ranks, config, cases, refusals = LAYOUTS[name]
+    check(ranks, config, HARD if cases is ALL else cases, refusals)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("case", [case for case in ALL if case not in HARD], ids=lambda case: case.name)
+def test_model(case):
+    for ranks, config, cases, refusals in LAYOUTS.values():
+        if cases is ALL:
+            check(ranks, config, [case], refusals)
 
 
 def train_with_small_buckets(world, cases):

@@ -27,8 +27,8 @@ from oarlock.parallel.runner import DIRECT, Runner
 from oarlock.parallel.slots import buffer_slots, parameter_slots
 from oarlock.parallel.state import gather_state
 from oarlock.parallel.training import Trainer
+from oarlock.system.malloc import keep_freed_memory
 from oarlock.world import current_world, tree
-from oarlock.world.memory import keep_freed_memory
 
 # Returning memory takes a garbage collection, which is not worth it for a model of fewer parameters.
 _WORTH_RELEASING = 1 << 18

@@ -8,7 +8,6 @@ import psutil
 import torch
 
 from oarlock.system import malloc
-from oarlock.system.malloc import keep_freed_memory as keep_freed_memory
 
 _releasing = threading.Lock()
 

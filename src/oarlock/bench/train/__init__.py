@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from oarlock.parallel.pipeline.schedule import idle_share
 from oarlock.system.cpu import usable_cores
 
 BATCH_SIZES = {"cnn": [128, 512], "gpt": [16, 64], "mlp": [64, 128]}
+MODELS = [*BATCH_SIZES, "contrastive"]
 LAYOUTS = ("ddp", "fsdp", "tensor", "pipeline")
 # "stock" is on Gloo, or on NCCL where there are GPUs; "stock+shm" is the same code on Oarlock's transport.
 BACKENDS = ["stock", "stock+shm", "oarlock"]
@@ -21,7 +23,7 @@ TIME_LIMIT = 1800
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", nargs="+", type=int, default=[2], help="rank counts (default: 2)")
-    parser.add_argument("--models", nargs="+", choices=BATCH_SIZES, default=list(BATCH_SIZES))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument(
         "--batch-sizes", nargs="+", type=int, metavar="ROWS", help="global (default: two a model)"
@@ -38,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cases = [(model, rows) for model in args.models for rows in args.batch_sizes or BATCH_SIZES[model]]
+    models = [model for model in args.models if model in BATCH_SIZES]
+    cases = [(model, rows) for model in models for rows in args.batch_sizes or BATCH_SIZES[model]]
     layouts = [(layout, ranks) for ranks in args.n if ranks > 1 for layout in args.layouts]
     _check(args, cases, layouts)
     from rich.console import Console
@@ -54,19 +57,31 @@ def run(args: argparse.Namespace) -> None:
         if layout == "single":
             one_process = found[0]["step_ms"]
         rows += [row | {"scaling_efficiency": one_process / ranks / row["step_ms"]} for row in found]
+    contrastive = _contrastive(args) if "contrastive" in args.models else []
     memory = [] if args.no_memory else _memory_shares()
     title = f"Training steps, float32, one thread a rank, on {usable_cores()} cores"
     if args.json:
-        print(json.dumps({"cores": usable_cores(), "results": rows, "memory": memory}, indent=2))
+        print(
+            json.dumps(
+                {"cores": usable_cores(), "results": rows, "memory": memory, "contrastive": contrastive},
+                indent=2,
+            )
+        )
     else:
-        show(rows, memory, title)
-    if args.plot:
+        show(rows, memory, contrastive, title)
+    if args.plot and rows:
         plot(rows, title, args.plot)
 
 
 def _check(args: argparse.Namespace, cases: list[tuple[str, int]], layouts: list[tuple[str, int]]) -> None:
-    if min(*args.n, args.steps, args.microbatches, *(rows for _, rows in cases)) < 1:
+    if min(*args.n, args.steps, args.microbatches, *(args.batch_sizes or ())) < 1:
         raise ConfigError("-n, --steps, --microbatches and --batch-sizes take numbers of at least 1")
+    if args.plot and not cases:
+        raise ConfigError("--plot does not draw the contrastive model; add another to --models")
+    if "contrastive" in args.models and (
+        few := [rows for rows in args.batch_sizes or () if rows % max(args.n)]
+    ):
+        raise ConfigError(f"--batch-sizes {few[0]}: the stock all-gather needs a multiple of {max(args.n)}")
     if args.plot and not find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib; install Oarlock with its `plot` extra")
     if args.plot and not args.plot.parent.is_dir():
@@ -126,6 +141,22 @@ def _compare(args: argparse.Namespace, model: str, batch_size: int, layout: str,
                 "idle_share": idle,
                 "allowed_ms": allowed,
             }
+        )
+    return rows
+
+
+def _contrastive(args: argparse.Namespace) -> list[Row]:
+    from oarlock.bench.train.contrastive import time_contrastive
+    from oarlock.launch.spawn import spawn
+
+    rows = []
+    for ranks, batch_size, count in product(args.n, args.batch_sizes or [64], sorted({1, args.microbatches})):
+        config = {"microbatches": count}
+        found = spawn(time_contrastive, ranks, batch_size, args.steps, config=config, timeout=TIME_LIMIT)[0]
+        rows.append(
+            {"ranks": ranks, "batch_size": batch_size, "microbatches": count}
+            | {f"{name}_step_ms": 1e3 * each["step"] for name, each in found.items()}
+            | {f"{name}_loss": each["loss"] for name, each in found.items()}
         )
     return rows
 

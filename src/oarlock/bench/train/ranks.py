@@ -17,8 +17,8 @@ import torch.distributed as dist
 from oarlock.bench.train import trainers
 from oarlock.bench.train.models import WORKLOADS, Batch
 from oarlock.parallel.slots import local
-from oarlock.transport.channel import Channel
-from oarlock.transport.group import Group
+from oarlock.transport.process_group import ShmProcessGroup
+from oarlock.transport.single_host import SingleHost
 from oarlock.world import World
 
 _WARM_UP = 4
@@ -143,10 +143,10 @@ def _transport_clock() -> Iterator[list[float]]:
 
     with ExitStack() as stack:
         for owner, name in (
-            (Group, "allreduce"),
-            (Channel, "start"),
-            (Channel, "start_message"),
-            (Channel, "finish"),
+            (ShmProcessGroup, "allreduce"),
+            (SingleHost, "start"),
+            (SingleHost, "start_message"),
+            (SingleHost, "finish"),
         ):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         yield spent

@@ -17,7 +17,7 @@ _COLUMNS = {
 }
 
 
-def show(rows: list[Row], memory: list[Row], title: str) -> None:
+def show(rows: list[Row], memory: list[Row], contrastive: list[Row], title: str) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -32,7 +32,8 @@ def show(rows: list[Row], memory: list[Row], title: str) -> None:
         cells = [_cell(form, row) for form in _COLUMNS.values()]
         labels = [str(row[key]) for key in ("model", "batch_size", "layout", "ranks", "backend")]
         table.add_row(*labels, *cells, end_section=row["backend"] == "oarlock")
-    console.print(table)
+    if rows:
+        console.print(table)
     for row in rows:
         if row["backend"] == "oarlock" and row["layout"] == "pipeline":
             console.print(
@@ -40,6 +41,13 @@ def show(rows: list[Row], memory: list[Row], title: str) -> None:
                 f"{row['idle_share']:.0%}, which allows {row['allowed_ms']:.1f} ms; Oarlock takes "
                 f"{row['step_ms'] / row['allowed_ms']:.2f} x that"
             )
+    for row in contrastive:
+        peer = "an all-gather by hand" if row["microbatches"] == 1 else "a loss for each microbatch"
+        console.print(
+            f"contrastive, batch {row['batch_size']}, {row['ranks']} ranks, microbatches = {row['microbatches']}: "
+            f"combine= takes {row['oarlock_step_ms']:.1f} ms, {row['oarlock_step_ms'] / row['peer_step_ms']:.2f} x "
+            f"{peer}"
+        )
     for row in memory:
         console.print(
             f"16 blocks on 4 ranks of {row['layout']}: a rank has {row['state_share']:.0%} of one process's "

@@ -97,7 +97,7 @@ class _LeftOver(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tree.tensors((args, kwargs)):
             if isinstance(tensor, _LeftOver):
-                tensor.__class__ = Tensor
+                tensor.__class__ = Tensor  # type: ignore[assignment]
         warnings.warn(
             "the model adds to state outside itself, and the check of the tensor plan has called a part of "
             "it twice more, so this step will differ from one process; keep that state in a list, or in the "

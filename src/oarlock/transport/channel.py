@@ -1,3 +1,0 @@
-from oarlock.transport.single_host import SingleHost
-
-Channel = SingleHost

@@ -1,3 +1,0 @@
-from oarlock.transport.process_group import ShmProcessGroup
-
-Group = ShmProcessGroup
