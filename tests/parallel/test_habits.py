@@ -421,6 +421,12 @@ def copy_weights(habit, _):
         torch.zeros(parameter.shape).add_(parameter.detach())
 
 
+class OwnBackward(Loud):
+    def backward(self, batch):
+        (loss := squared_error(self.model, batch)).backward()
+        return loss
+
+
 class Accumulating(Habit):
     def build(self):
         state = {"total": 0}
@@ -438,6 +444,7 @@ LOUD = {
         (Loud(replace_head), "'head.weight' was added, replaced or converted after parallelize"),
         (Loud(lambda habit, _: habit.net.double()), "'stem.weight' was added, replaced or converted"),
         (Loud(init_from_data), "the parameter 'stem.bias'"),
+        (OwnBackward(init_from_data), "the parameter 'stem.bias'"),
         (Loud(in_loss=change_rarely), "the buffer 'centre' changes in training"),
     ],
     "accumulated": [(Loud(in_loss=change_rarely), "the buffer 'centre' changes in training, once for each")],

@@ -110,6 +110,7 @@ def apply(
     wrappers = _wrap(module, plan, slots, context, norms, pipeline, fsdp, config.activation_checkpointing)
     buffers = Buffers(module, axes.data, config.microbatches, norms)
     drift = Drift(_should_agree(buffers.slots, plan, own, world, axes), buffers)
+    sync.after_own_backward = drift.check_if_due
     schedule = pipeline or Sequential(sync)
     return Applied(
         world, plan, context, slots, parameters, schedule, sync, hooks, buffers, drift, wrappers, norms

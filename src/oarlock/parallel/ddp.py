@@ -124,6 +124,7 @@ class Ddp:
     """Gradient synchronisation for data parallelism, and for one replica."""
 
     def __init__(self, parameters: list[Tensor], axis: Axis) -> None:
+        self.after_own_backward: Callable[[], None] = lambda: None
         self._averager = GradientAverager(parameters, axis)
         self._watched: set[int] = set()
         self._on_gradient: Callable[[Tensor], None] = self._average_afterwards
@@ -178,6 +179,7 @@ class Ddp:
         def average() -> None:
             with self.step():
                 pass
+            self.after_own_backward()
 
         self._on_gradient = lambda _: None
         after_backward(average)

@@ -13,6 +13,7 @@ from oarlock.parallel.slots import Slot, local
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 # Accelerators may round one and the same computation differently.
 _ROUNDING = 1e-5
+_CHECK_EVERY = 4
 
 
 class Drift:
@@ -21,6 +22,16 @@ class Drift:
         self._groups = [(axis, slots) for axis, slots in groups if axis.size > 1 and slots]
         self._buffers = buffers
         self._mentioned: set[Slot] = set()
+        self._steps = 0
+
+    def is_due(self) -> bool:
+        """Counts a step, and says whether the checks that read every parameter run in it."""
+        self._steps += 1
+        return self._steps <= 2 or self._steps % _CHECK_EVERY == 0
+
+    def check_if_due(self) -> None:
+        if self.is_due():
+            self.check()
 
     def check(self) -> None:
         for axis, slots in self._groups:

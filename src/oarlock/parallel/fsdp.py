@@ -80,6 +80,7 @@ class Fsdp:
         pipelined: bool,
     ) -> None:
         """Shards parameters that need no values yet. `start` follows once the shards have them."""
+        self.after_own_backward: Callable[[], None] = lambda: None
         self._mesh = mesh
         self._axis = axis
         self._pipelined = pipelined
@@ -278,6 +279,7 @@ class Fsdp:
         def finish() -> None:
             self._finish()
             self._hooks.fire()
+            self.after_own_backward()
 
         if self._hooks.exist_anywhere():
             self._hooks.suspend()

@@ -33,6 +33,9 @@ def key_of(fn: Any) -> Hashable:
 class GradientSync(Protocol):
     """DDP or FSDP. All replicas call it together, also those without microbatches."""
 
+    after_own_backward: Callable[[], None]
+    """Is called when a backward pass that the script started itself has been reduced."""
+
     def step(self, *, check: bool) -> AbstractContextManager[None]:
         """Backward passes in here are reduced over the replicas by its end. `check` allows slow checks."""
 

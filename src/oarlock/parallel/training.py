@@ -27,9 +27,6 @@ from oarlock.world import rng, tree
 LossFn = Callable[[Any, Any], Any]
 Combine = Callable[[Any], Any]
 
-# Checks that read every parameter run at the first two steps, and then at this interval.
-_CHECK_EVERY = 4
-
 
 class Trainer:
     def __init__(
@@ -53,7 +50,6 @@ class Trainer:
         self._means = Means(self._axes, dtype)
         self._dtypes = {each.dtype for each in self._context.module.parameters()}
         self._dtypes |= {torch.bfloat16} if self._context.bf16 else set()
-        self._steps = 0
         self._calls: Counter[Hashable] = Counter()
         self._differentiable: dict[Hashable, list[bool]] = {}
         self._warned: set[Hashable] = set()
@@ -66,11 +62,10 @@ class Trainer:
         self._context.rng.step += 1
         if not batch.info.total_weight:
             return self._means.of_nothing()
-        self._steps += 1
         self._calls[key := key_of(loss_fn)] += 1
         # Checks that watch each operation run at a function's calls 1, 2, 4, 8 and so on.
         watch = self._calls[key].bit_count() == 1
-        check = self._steps <= 2 or self._steps % _CHECK_EVERY == 0
+        check = self._drift.is_due()
         self._means.begin()
         findings: list[Finding] | None = None
         if watch and combine is None and sum(batch.info.counts) > 1 and key not in self._warned:

@@ -44,9 +44,9 @@ def show(rows: list[Row], memory: list[Row], contrastive: list[Row], title: str)
     for row in contrastive:
         peer = "an all-gather by hand" if row["microbatches"] == 1 else "a loss for each microbatch"
         console.print(
-            f"contrastive, batch {row['batch_size']}, {row['ranks']} ranks, microbatches = {row['microbatches']}: "
-            f"combine= takes {row['oarlock_step_ms']:.1f} ms, {row['oarlock_step_ms'] / row['peer_step_ms']:.2f} x "
-            f"{peer}"
+            f"contrastive, batch {row['batch_size']}, {row['ranks']} ranks, "
+            f"microbatches = {row['microbatches']}: combine= takes {row['oarlock_step_ms']:.1f} ms, "
+            f"{row['oarlock_step_ms'] / row['peer_step_ms']:.2f} x {peer}"
         )
     for row in memory:
         console.print(
