@@ -54,6 +54,16 @@ class Heads(Gate):
         return x + self.down(self.up(x).view(len(x), 2, -1, 2).softmax(2).sum(3).flatten(1))
 
 
+class Normalizing(Gate):
+    class Linear(nn.Linear):
+        def forward(self, x):
+            return F.normalize(super().forward(x))
+
+    def __init__(self):
+        super().__init__()
+        self.up = self.Linear(6, 16)
+
+
 class Scaled(Gate):
     def __init__(self):
         super().__init__()
@@ -75,6 +85,10 @@ def test_plans_that_change_the_result_are_refused(world):
         step(block, {"blocks.*.up": "colwise_gather_output", "blocks.*.down": "rowwise_split_input"})
     with pytest.raises(ConfigError, match="fails when it is split"):
         step(Gate, {"blocks.*.up": "colwise"})
+    with pytest.raises(ConfigError, match="fails when it is split"):
+        step(Gate, {"blocks.*.down": "rowwise"})
+    with pytest.raises(ConfigError, match=r"first at 'blocks\.0\.up'"):
+        step(Normalizing, {"blocks.*.up": "colwise_gather_output"})
     with pytest.raises(ConfigError, match="a part of its gradient"):
         step(Scaled, PLAN)
     step(Scaled, PLAN | {"blocks.*.slope": "replicated_with_grad_allreduce"})

@@ -60,7 +60,7 @@ class TensorPlan:
     summed: tuple[str, ...] = ()
     """Modules that stay replicated but work on split activations, such as a norm for each head."""
     regions: tuple[str, ...] = ()
-    """The smallest modules that hold both a column-wise layer and a row-wise one to join its output."""
+    """The smallest modules that hold both a column-wise layer and a row-wise one, and layers of unknown code."""
 
     def split_dims(self) -> dict[str, int]:
         """By the names of parameters."""
@@ -94,13 +94,14 @@ def plan_tensor(
             _check_heads(root, names[layer], size)
     layers = _dividing(_with_tied(root, layers), size)
     summed = [names[module] for module, style in styles.items() if style == SUMMED]
-    regions = dict.fromkeys(
-        _region(root, layer, layers) for layer in layers if layer.side == "output" and not layer.full
-    )
+    # A subclass may do more than its weight's product, such as scale each output.
+    custom = [layer.name for layer in layers if _has_own_forward(root.get_submodule(layer.name))]
+    regions = [_region(root, layer, layers) for layer in layers if not layer.full]
     # A region is checked by running it again, which cannot be done across stages.
     if any(_within(block, region) and block != region for region in regions for block in pipelined_blocks):
-        return TensorPlan(tuple(replace(layer, full=True) for layer in layers))
-    return TensorPlan(tuple(layers), tuple(summed), tuple(regions))
+        return TensorPlan(tuple(replace(layer, full=True) for layer in layers), (), tuple(custom))
+    alone = [layer.name for layer in layers if layer.full and layer.name in custom]
+    return TensorPlan(tuple(layers), tuple(summed), tuple(dict.fromkeys(regions + alone)))
 
 
 def _given_styles(root: nn.Module, plan: Mapping[str, str]) -> dict[nn.Module, str]:
@@ -223,10 +224,17 @@ def _check_heads(root: nn.Module, name: str, size: int) -> None:
         )
 
 
-def _region(root: nn.Module, column: SplitLayer, layers: list[SplitLayer]) -> str:
-    rows = [layer.name for layer in layers if layer.side == "input" and not layer.full]
-    name = column.name
-    while name and not (any(_within(row, name) for row in rows) and is_callable(root.get_submodule(name))):
+def _has_own_forward(layer: nn.Module) -> bool:
+    stock = type(layer).forward in (nn.Linear.forward, nn.Embedding.forward)
+    return not stock and type(layer).__name__ != "Conv1D"
+
+
+def _region(root: nn.Module, layer: SplitLayer, layers: list[SplitLayer]) -> str:
+    partners = [other.name for other in layers if other.side != layer.side and not other.full]
+    name = layer.name
+    while name and not (
+        any(_within(other, name) for other in partners) and is_callable(root.get_submodule(name))
+    ):
         name = name.rpartition(".")[0]
     return name
 
