@@ -6,8 +6,10 @@ oarlock run -n 3 examples/gpt.py --text corpus/          # a folder of any size,
 """
 
 import argparse
+import codecs
 import sysconfig
 import time
+import warnings
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,7 @@ import oarlock
 
 CONTEXT, WIDTH, HEAD_WIDTH, BLOCKS = 64, 128, 32, 4
 SHARD_BYTES = 1 << 14
+NOT_TEXT = "is compressed, binary or UTF-16; unpack it or save it as UTF-8"
 
 # Only --tp needs to know anything about the model.
 TENSOR_PLAN = {
@@ -69,31 +72,48 @@ def loss_fn(model, windows):
     return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
 
+def is_text(path):
+    with open(path, "rb") as file:
+        start = file.read(SHARD_BYTES)
+    return not (b"\0" in start or start.startswith((b"BZh9", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)))
+
+
 def read_windows(path):
     """The text, cut into rows of one context and the byte that follows it."""
     paths = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     text = bytearray().join(path.read_bytes() for path in paths)
+    if path and not is_text(path):
+        warnings.warn(f"{path} {NOT_TEXT}. Training on its bytes as they are.", stacklevel=1)
     if len(text) <= CONTEXT:
         raise SystemExit(f"The text has {len(text)} bytes, and needs more than {CONTEXT}.")
     return torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
 
 
+def list_files(folder, skipped):
+    """Follows links, and takes what several lead to only once."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if not path.exists():
+            raise SystemExit(f"{path} is a link that leads nowhere.")
+        if path.resolve() not in skipped:
+            skipped.add(path.resolve())
+            if path.is_dir():
+                yield from list_files(path, skipped)
+            elif path.is_file():
+                yield path
+
+
 def list_shards(folder, checkpoint):
     """The folder's files in a fixed order, with small ones grouped so that they can be packed together."""
     shards, size = [], SHARD_BYTES
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder)
-        hidden = any(part.startswith(".") for part in name.parts)
-        if (
-            hidden
-            or not path.is_file()
-            or (checkpoint and path.parent.resolve().parent == checkpoint.resolve())
-        ):
-            continue
+    for path in list_files(folder, {folder.resolve(), checkpoint and checkpoint.resolve()}):
+        if not is_text(path):
+            raise SystemExit(f"{path} {NOT_TEXT}, or move it out of the folder.")
         if size >= SHARD_BYTES:
             shards.append([])
             size = 0
-        shards[-1].append(name)
+        shards[-1].append(path.relative_to(folder))
         size += path.stat().st_size
     return shards
 
@@ -135,6 +155,8 @@ def main():
     if args.text and not args.text.exists():
         parser.error(f"there is no file or folder {args.text}")
     if args.text and args.text.is_dir():
+        if args.checkpoint and args.checkpoint.resolve() == args.text.resolve():
+            parser.error("--checkpoint needs a folder of its own, or the checkpoints would be read as text")
         shards, read = list_shards(args.text, args.checkpoint), partial(pack, args.text)
         first = list(islice((row for shard in shards for row in read(shard)), args.batch_size))
         if not first:

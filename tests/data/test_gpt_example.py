@@ -1,4 +1,6 @@
+import gzip
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +8,25 @@ from pathlib import Path
 import pytest
 
 GPT = Path(__file__).parents[2] / "examples" / "gpt.py"
+
+
+def test_gpt_follows_links_once_and_refuses_what_is_not_text(tmp_path):
+    list_shards = runpy.run_path(GPT)["list_shards"]
+    corpus, books = tmp_path / "corpus", tmp_path / "books"
+    for path in (corpus / "a.txt", books / "b.txt", corpus / "saved" / "1" / "rank.pt", corpus / ".hidden"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("text" if path.suffix == ".txt" else "\0")
+    for link, target in [(corpus / "books", books), (corpus / "twice", books), (books / "loop", corpus)]:
+        link.symlink_to(target)
+    assert list_shards(corpus, corpus / "saved") == [[Path("a.txt"), Path("books/b.txt")]]
+
+    for content in (gzip.compress(b"text"), "text".encode("utf-16")):
+        (books / "c").write_bytes(content)
+        with pytest.raises(SystemExit, match="books/c is compressed, binary or UTF-16"):
+            list_shards(corpus, corpus / "saved")
+    books.rename(tmp_path / "gone")
+    with pytest.raises(SystemExit, match="books is a link that leads nowhere"):
+        list_shards(corpus, corpus / "saved")
 
 
 @pytest.mark.heavy
