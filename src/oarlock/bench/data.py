@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from oarlock.bench.data_loaders import Job, measure, write_corpus
+    from oarlock.bench.data_loaders import Workload, measure, write_corpus
     from oarlock.launch.spawn import spawn
 
     sizes = (*args.ranks, *args.shards, args.samples, args.tokens, args.batch_size, args.rounds)
@@ -39,12 +39,12 @@ def run(args: argparse.Namespace) -> None:
     rows: list[dict[str, Any]] = []
     for shards in args.shards:
         with tempfile.TemporaryDirectory(prefix="oarlock-bench-") as folder:
-            job = Job(
+            workload = Workload(
                 Path(folder), shards, args.samples, args.tokens, args.batch_size, args.workers, args.indexed
             )
-            write_corpus(job)
+            write_corpus(workload)
             for ranks in args.ranks:
-                results = spawn(measure, ranks, job, loaders, args.rounds)[0]
+                results = spawn(measure, ranks, workload, loaders, args.rounds)[0]
                 rows += [{"samples": shards * args.samples, "replicas": ranks, **row} for row in results]
     if args.json:
         print(json.dumps({"indexed": args.indexed, "workers": args.workers, "results": rows}, indent=2))

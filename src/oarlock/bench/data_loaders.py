@@ -22,7 +22,7 @@ from oarlock.world import World
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     folder: Path
     shards: int
     samples: int
@@ -35,13 +35,15 @@ class Job:
         return [self.folder / f"{index}.jsonl" for index in range(self.shards)]
 
 
-def write_corpus(job: Job) -> None:
-    tokens = np.random.RandomState(0).randint(50_000, size=(job.samples, job.tokens), dtype=np.uint16)
-    if job.indexed:
-        np.save(job.folder / "tokens.npy", np.tile(tokens, (job.shards, 1)))
+def write_corpus(workload: Workload) -> None:
+    tokens = np.random.RandomState(0).randint(
+        50_000, size=(workload.samples, workload.tokens), dtype=np.uint16
+    )
+    if workload.indexed:
+        np.save(workload.folder / "tokens.npy", np.tile(tokens, (workload.shards, 1)))
         return
     text = "".join(json.dumps({"tokens": row}) + "\n" for row in tokens.tolist())
-    for path in job.paths():
+    for path in workload.paths():
         path.write_text(text)
 
 
@@ -74,24 +76,26 @@ class _Rows(Dataset[torch.Tensor]):
         return torch.from_numpy(self._tokens[index].astype(np.int64))
 
 
-def _make(name: str, job: Job, world: World) -> Any:
-    rows = _Rows(job.folder / "tokens.npy") if job.indexed else None
+def _make(name: str, workload: Workload, world: World) -> Any:
+    rows = _Rows(workload.folder / "tokens.npy") if workload.indexed else None
     if name == "oarlock":
-        return Batches(rows or Stream(job.paths(), _read), job.batch_size, num_workers=job.workers)
+        return Batches(
+            rows or Stream(workload.paths(), _read), workload.batch_size, num_workers=workload.workers
+        )
     kind = (
         DataLoader if name == "plain" else import_module("torchdata.stateful_dataloader").StatefulDataLoader
     )
     return kind(
-        rows or _Files(job.paths()[world.rank :: world.size]),
-        job.batch_size // world.size,
+        rows or _Files(workload.paths()[world.rank :: world.size]),
+        workload.batch_size // world.size,
         sampler=DistributedSampler(rows, world.size, world.rank) if rows else None,
-        num_workers=job.workers,
+        num_workers=workload.workers,
     )
 
 
-def measure(world: World, job: Job, loaders: list[str], rounds: int) -> list[dict[str, Any]]:
-    total = job.shards * job.samples
-    steps = total // job.batch_size
+def measure(world: World, workload: Workload, loaders: list[str], rounds: int) -> list[dict[str, Any]]:
+    total = workload.shards * workload.samples
+    steps = total // workload.batch_size
     places = {steps // 4: "early", steps - 1: "end"}
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     states = {}
@@ -104,7 +108,7 @@ def measure(world: World, job: Job, loaders: list[str], rounds: int) -> list[dic
         for name in loaders[::-1] if turn % 2 else loaders:
             dist.barrier()
             start, seen = time.perf_counter(), 0
-            loader = _make(name, job, world)
+            loader = _make(name, workload, world)
             for step, batch in enumerate(loader, 1):
                 seen += len(batch)
                 if step in places and name != "plain":
@@ -117,7 +121,7 @@ def measure(world: World, job: Job, loaders: list[str], rounds: int) -> list[dic
         # The others read up to the position, which takes as long as an epoch and varies as little.
         for step, place in [*places.items()] * (rounds if name == "oarlock" else 1):
             dist.barrier()
-            start, loader = time.perf_counter(), _make(name, job, world)
+            start, loader = time.perf_counter(), _make(name, workload, world)
             if name != "plain":
                 loader.load_state_dict(states[name, step])
             batches = islice(loader, step if name == "plain" else 0, None)
