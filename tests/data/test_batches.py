@@ -1,10 +1,11 @@
 import random
+import warnings
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, get_worker_info
 
 import oarlock
 from oarlock import Batches, CheckpointError, ConfigError
@@ -199,6 +200,38 @@ def test_occasional_draws_are_the_same_for_any_batch_size_and_workers(alone):
     assert len({row[1] for row in read(5)}) == 1 + 5
 
 
+@pytest.mark.parametrize("spare", [False, True])
+@pytest.mark.parametrize(
+    "draw", [random.random, random.gauss, np.random.rand, np.random.randn, lambda: torch.randn(()).item()]
+)
+def test_a_late_first_draw_neither_follows_nor_moves_the_trainings_generators(alone, draw, spare):
+    class Late(list):
+        def __getitem__(self, index):
+            return draw() if index == 9 else 0.0
+
+    def run(seed, loop):
+        torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+        if spare:  # Normal draws come in pairs, of which the second waits outside the generator's state.
+            draw()
+        return rows(loop), draw()
+
+    first, second = (run(seed, Batches(Late(range(12)), 4, shuffle=False)) for seed in (1, 2))
+    assert first[0] == second[0]
+    assert first[1] == run(1, [])[1]
+
+
+def test_an_indexed_data_sets_set_epoch_is_the_scripts_to_call(alone):
+    class Told(list):
+        def set_epoch(self, epoch):
+            self[0] = epoch
+
+    seen, batches = [], Batches(dataset := Told([7]), 1, epochs=3)
+    for batch in batches:
+        seen.append(batch.item())
+        dataset.set_epoch(10 + batches.epoch)
+    assert seen == [7, 10, 11]
+
+
 def test_what_collate_fn_draws_repeats_after_a_resume(alone):
     def make():
         def collate(samples):
@@ -278,6 +311,84 @@ def test_microbatches_are_collated_alone_and_a_rank_without_rows_gets_none():
     assert second == [[[([4, 5, -4, -5], 2), ([6, -6], 1)], []]] * 2
 
 
+def test_microbatches_that_were_collated_alone_train_and_evaluate_like_one_process():
+    samples = torch.randn(7, 3, generator=torch.Generator().manual_seed(0))
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Linear(3, 1)
+
+    def pairs(samples):
+        return torch.cat([torch.stack(samples), -torch.stack(samples)])
+
+    def losses(net, batch):
+        chosen, rejected = net(batch).chunk(2)
+        return (chosen - 2 * rejected).square()
+
+    def train(world):
+        found = []
+        for data in (samples, Stream([samples], iter)):
+            model = oarlock.parallelize(build())
+            batches = Batches(data, 6, shuffle=False, collate_fn=pairs, collate_microbatches=True)
+            for batch in batches:
+                found.append(float(model.forward_backward(lambda *both: losses(*both).mean(), batch)))
+            found += next(model.parameters()).grad.flatten().tolist()
+            found.append(float(model.evaluate(lambda *both: losses(*both).sum(), batches)))
+        return found
+
+    net = build()
+    steps = [losses(net, pairs(list(part))).mean() for part in samples.split(6)]
+    sum(steps).backward()
+    total = losses(net, pairs(list(samples))).sum()
+    expected = [*(step.item() for step in steps), *net.weight.grad.flatten().tolist(), total.item()]
+    for found in oarlock.spawn(train, 2, config={"microbatches": 2}, timeout=120):
+        assert found == pytest.approx(expected * 2, rel=1e-5)
+
+
+def test_ranks_that_disagree_about_an_indexed_data_set_are_warned():
+    def run(world):
+        rank, table = world.rank, torch.arange(16.0)[:, None]
+
+        class Own:
+            def __init__(self, rows):
+                self.rows, self.device = rows, f"cuda:{rank}"
+
+            def __len__(self):
+                return len(self.rows)
+
+            def __getitem__(self, index):
+                return self.rows[index]
+
+        ahead = Batches(table, 4)
+        if rank == 0:
+            next(iter(ahead))
+        cases = {
+            "same": Batches(Own(table), 4),
+            "same, as the seed is unused": Batches(table, 4, shuffle=False, seed=rank),
+            "seed": Batches(table, 4, seed=rank),
+            "size": Batches(table[rank:], 4),
+            "list": Batches(list(table)[rank::2], 4),
+            "subset": Batches(Subset(table, range(rank, 16, 2)), 4),
+            "tensors": Batches(TensorDataset(table[rank::2]), 4),
+            "own": Batches(Own(table[rank::2]), 4, collate_microbatches=True),
+            "weights": Batches(table, 4, weights=[1, 1 + rank] * 8),
+            "lengths": Batches(table, 4, lengths=[1, 1 + rank] * 8),
+            "position": ahead,
+        }
+        warned = []
+        for name, batches in cases.items():
+            model = oarlock.parallelize(torch.nn.Linear(1, 1))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                model.forward_backward(lambda net, batch: net(batch[0]).mean(), next(iter(batches)))
+            if any("Batches differ" in str(warning.message) for warning in caught):
+                warned.append(name)
+        return warned, list(cases)
+
+    warned, cases = oarlock.spawn(run, 2, timeout=120)[0]
+    assert warned == cases[2:]
+
+
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
@@ -286,6 +397,7 @@ def test_microbatches_are_collated_alone_and_a_rank_without_rows_gets_none():
         (iter([1]), {"weights": [1]}, "weights would need a data set with __len__"),
         (DataLoader([1]), {}, "not a DataLoader"),
         ([], {}, "no samples"),
+        ({"train": [1]}, {}, r"this dict has the keys \['train'\]"),
         ([1], {"batch_size": 0}, "at least 1 for batch_size, not 0"),
         ([1], {"epochs": 1.5}, "for epochs, not 1.5"),
         ([1], {"drop_last": True}, "leaves nothing"),

@@ -69,6 +69,11 @@ def numbers(batches):
     return [batch["n"].tolist() for batch in batches]
 
 
+def in_epoch(dataset, epoch):
+    dataset.set_epoch(epoch)
+    return [int(sample["n"]) for sample in dataset]
+
+
 @pytest.mark.filterwarnings("error:.*other samples")
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_gives_its_own_samples_and_resumes_exactly(alone, folder, tmp_path, name):
@@ -78,13 +83,15 @@ def test_a_pipeline_gives_its_own_samples_and_resumes_exactly(alone, folder, tmp
         return pipeline(load(folder, "a"), load(folder, "b"))
 
     assert huggingface.HuggingFaceShards(make()).count == shards
-    whole = numbers(Batches(make(), 100))
-    assert sorted(n for batch in whole for n in batch) == sorted(int(sample["n"]) for sample in make())
+    whole = numbers(Batches(make(), 100, epochs=2))
+    first, second = (in_epoch(make(), epoch) for epoch in (0, 1))
+    samples = [n for batch in whole for n in batch]
+    assert [sorted(samples[: len(first)]), sorted(samples[len(first) :])] == [sorted(first), sorted(second)]
     seen = []
     while len(seen) < len(whole):
-        batches = Batches(make(), 100)
+        batches = Batches(make(), 100, epochs=2)
         oarlock.load(tmp_path, batches, missing_ok=True)
-        seen += numbers(islice(batches, 6))
+        seen += numbers(islice(batches, 11))
         oarlock.save(tmp_path, batches)
     assert seen == whole
 
@@ -127,3 +134,71 @@ def test_other_files_a_torn_file_and_a_data_set_that_is_already_divided(alone, f
 
     with pytest.raises(ConfigError, match="leave out split_dataset_by_node"):
         Batches(split_dataset_by_node(load(folder, "a"), 0, 2), 8)
+
+
+def table(start, stop, shards=4):
+    return datasets.Dataset.from_dict({"n": range(start, stop)}).to_iterable_dataset(shards)
+
+
+def subset():
+    return table(0, 200).shuffle(seed=1).take(10)
+
+
+def test_each_epoch_draws_anew_under_any_layout_and_through_resumes(tmp_path):
+    def run(world, steps, workers):
+        batches = Batches(subset(), 6, epochs=3, shuffle=False, num_workers=workers)
+        oarlock.load(tmp_path, batches, missing_ok=True)
+        seen = numbers(islice(batches, steps))
+        oarlock.save(tmp_path, batches)
+        return seen
+
+    seen = []
+    for ranks, steps, workers in [(1, 2, 1), (2, 1, 0), (1, None, 0)]:
+        for parts in zip(*oarlock.spawn(run, ranks, steps, workers, timeout=200), strict=True):
+            seen += [n for part in parts for n in part]
+    assert seen == [n for epoch in range(3) for n in in_epoch(subset(), epoch)]
+    assert len(set(seen)) > 20
+
+
+@pytest.mark.parametrize(
+    ("calls", "epochs"),
+    [([5, None, None], [5, 6, 7]), ([3, 9, 4], [3, 9, 4]), ([None, 1, 2], [0, 1, 2]), ([0, 0, 1], [0, 1, 2])],
+)
+def test_the_scripts_own_set_epoch_counts(alone, calls, epochs):
+    batches = Batches(dataset := subset(), 10, shuffle=False)
+    for call, epoch in zip(calls, epochs, strict=True):
+        if call is not None:
+            dataset.set_epoch(call)
+        assert numbers(batches) == [in_epoch(subset(), epoch)]
+
+
+def test_a_resume_keeps_the_epoch_that_the_script_had_set(alone):
+    before, after = Batches(dataset := subset(), 4, epochs=2), Batches(subset(), 4, epochs=2)
+    dataset.set_epoch(5)
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    assert numbers(after) == numbers(before)
+
+
+def test_without_any_shuffle_every_epoch_is_the_same(alone):
+    assert numbers(Batches(table(0, 40).take(15), 15, epochs=3, shuffle=False)) == [list(range(15))] * 3
+
+
+def test_a_split_that_a_new_epoch_would_move_gets_a_warning(alone):
+    with pytest.warns(UserWarning, match="each epoch skips other samples"):
+        numbers(Batches(table(0, 40).shuffle(seed=0).skip(5), 40, epochs=2))
+
+
+def test_the_shards_of_a_random_mix_do_not_draw_in_step(alone):
+    sources = table(0, 400, 8), table(400, 800, 8)
+    mixed = mix(
+        *sources, probabilities=[0.5, 0.5], seed=0, stopping_strategy="all_exhausted_without_replacement"
+    )
+    batches = numbers(islice(Batches(mixed, 8, shuffle=False), 20))
+    assert sum(min(batch) < 400 <= max(batch) for batch in batches) > 15
+
+
+def test_a_forgotten_split_is_named(alone):
+    for splits in (datasets.IterableDatasetDict(train=subset()), datasets.DatasetDict(train=None)):
+        with pytest.raises(ConfigError, match=r"has 'train'; pick one .* split="):
+            Batches(splits, 4)

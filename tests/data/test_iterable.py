@@ -1,11 +1,14 @@
 import random
-from itertools import count, islice
+import threading
+from itertools import chain, count, islice
 
+import numpy as np
 import pytest
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import oarlock
-from oarlock import Batches, ConfigError, OarlockError
+from oarlock import Batches, ConfigError, OarlockError, Stream
 from oarlock.data import every_sample
 
 
@@ -67,7 +70,40 @@ class HasAStatefulIterator:
         return self.Iterator()
 
 
-STRIDES = {Plain: 100, StaysAtTheEnd: 0, CountsItsEpochs: 100, IsToldItsEpoch: 100, HasAStatefulIterator: 0}
+class Rewinds:
+    def __iter__(self):
+        self.next = 0
+        return self
+
+    def __next__(self):
+        if self.next == 23:
+            raise StopIteration
+        self.next += 1
+        return self.next - 1
+
+
+class RewindsWithAState(Rewinds, StaysAtTheEnd):
+    pass
+
+
+class CountsWithoutAState:
+    epoch = -1
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(range(100 * self.epoch, 100 * self.epoch + 23))
+
+
+STRIDES = {
+    Plain: 100,
+    StaysAtTheEnd: 0,
+    CountsItsEpochs: 100,
+    IsToldItsEpoch: 100,
+    HasAStatefulIterator: 0,
+    Rewinds: 0,
+    RewindsWithAState: 0,
+    CountsWithoutAState: 100,
+}
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -135,7 +171,14 @@ def test_ranks_share_out_an_iterable_and_all_stop_if_it_differs_or_fails_on_one(
             if world.rank == 1:
                 raise ValueError("line 10 is torn")
 
+        class Row:
+            def __init__(self, number):
+                self.fields = {"number": torch.tensor(number)}
+
+        assert len(list(Batches(map(Row, range(8)), 4, collate_fn=list))) == 2
         if world.size > 1:
+            with pytest.raises(ConfigError, match="other samples on rank 1 than on rank 0"):
+                list(Batches(map(Row, range(world.rank, 24, 3)), 4, collate_fn=list))
             for own in (range(world.rank, 24, 3), range(8 + world.rank)):
                 with pytest.raises(ConfigError, match="other samples on rank 1 than on rank 0"):
                     rows(Batches(iter(own), 4))
@@ -145,3 +188,112 @@ def test_ranks_share_out_an_iterable_and_all_stop_if_it_differs_or_fails_on_one(
 
     (whole,) = oarlock.spawn(run, 1, timeout=120)
     assert [a + b + c for a, b, c in zip(*oarlock.spawn(run, 3, timeout=120), strict=True)] == whole
+
+
+def test_read_may_return_an_iterator_that_rewinds(alone):
+    def make():
+        return Batches(Stream([0], lambda _: Rewinds(), buffer_size=4), 5, shuffle=False)
+
+    before, after = make(), make()
+    seen = rows(islice(before, 2))
+    after.load_state_dict(before.state_dict())
+    assert [*chain(*seen, *rows(islice(after, 9)))] == list(range(23))
+
+
+class Shuffles:
+    """Each pass depends on those before it."""
+
+    def __init__(self, shuffle):
+        self.shuffle, self.numbers = shuffle, list(range(12))
+
+    def __iter__(self):
+        self.shuffle(self.numbers)
+        return iter(self.numbers)
+
+
+def in_a_closure():
+    generator = torch.Generator().manual_seed(0)
+
+    class Closed:
+        def __iter__(self):
+            return iter(torch.randperm(12, generator=generator))
+
+    return Closed()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        lambda: Shuffles(random.Random(0).shuffle),
+        lambda: Shuffles(np.random.default_rng(0).shuffle),
+        lambda: Shuffles(random.shuffle),
+        in_a_closure,
+    ],
+    ids=["python", "numpy", "global", "closure"],
+)
+def test_an_iterable_that_a_pass_changes_resumes_exactly_without_a_state_dict(alone, tmp_path, dataset):
+    def make(**options):
+        return Batches(dataset(), 6, epochs=3, shuffle=False, **options)
+
+    whole = rows(make())
+    assert whole[:2] != whole[2:4] != whole[4:]
+    assert rows(make(num_workers=1, persistent_workers=False)) == whole
+    for expected in whole:
+        batches = make()
+        oarlock.load(tmp_path, batches, missing_ok=True)
+        assert next(iter(batches)).tolist() == expected
+        oarlock.save(tmp_path, batches)
+
+
+@pytest.mark.parametrize(("kind", "epochs"), [(Plain, 0), (Rewinds, 1), (CountsWithoutAState, 3)])
+def test_a_resume_repeats_only_the_epochs_that_changed_an_iterable(alone, capsys, kind, epochs):
+    before, after = Batches(kind(), 23, epochs=4), Batches(kind(), 23, epochs=4)
+    rows(islice(before, 3))
+    after.load_state_dict(before.state_dict())
+    assert rows(after) == rows(before)
+    assert capsys.readouterr().err.count("again") == epochs
+
+
+class Box:
+    pass
+
+
+def reuse(how, numbers):
+    row, tensor, array, box = {}, torch.zeros(2, 1), np.zeros(1), Box()
+    for number in numbers:
+        row["x"] = tensor[number % 2] = array[0] = box.x = number
+        yield {"view": {"x": tensor[number % 2]}, "array": (array,), "object": box}.get(how, row)
+        if how == "late" and number <= 8:
+            row = {}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("how", ["dict", "view", "array", "object", "late"])
+def test_a_reader_may_fill_one_object_again_and_again(alone, how):
+    def collate(samples):
+        values = (x.x if how == "object" else x[0][0] if how == "array" else x["x"] for x in samples)
+        return torch.tensor([int(value) for value in values])
+
+    for size in (2, 20):
+        stream = Stream([range(size)], lambda shard: reuse(how, shard), buffer_size=3)
+        for data, batch_size in [(stream, 7), (reuse(how, range(size)), 1)]:
+            batches = Batches(data, batch_size, shuffle=False, collate_fn=collate)
+            assert [*chain(*rows(batches))] == list(range(size))
+
+
+def test_reuse_that_cannot_be_made_good_is_loud(alone):
+    def late(_):
+        yield from ([number] for number in range(9))
+        yield from [[9]] * 2
+
+    def locked(_):
+        for row in reuse("dict", range(9)):
+            row["lock"] = lock
+            yield row
+
+    lock = threading.Lock()
+    with pytest.warns(UserWarning, match="same list twice in a row"):
+        list(Batches(Stream([0], late), 4))
+    with pytest.raises(OarlockError, match="changes samples that it has yielded"):
+        list(Batches(Stream([0], locked), 4, collate_fn=list))

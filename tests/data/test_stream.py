@@ -280,3 +280,9 @@ def test_a_shard_whose_contents_have_changed_is_noticed_at_a_resume(alone):
 def test_refusals(alone, make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+@pytest.mark.parametrize("result", ["some text", b"bytes", {"x": 1}, None])
+def test_a_read_that_returns_one_sample_is_refused(alone, result):
+    with pytest.raises(OarlockError, match=r"shard 'a'.*read must yield samples"):
+        list(Batches(Stream(["a"], lambda _: result), 2))

@@ -1,5 +1,6 @@
 """`Batches`: the loop over epochs, and the position that a checkpoint keeps."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.data.exchange import Peers
-from oarlock.data.huggingface import HuggingFaceShards, is_streaming_dataset
+from oarlock.data.huggingface import HuggingFaceShards, is_dataset_dict, is_streaming_dataset
 from oarlock.data.indexed import Indexed
 from oarlock.data.order import ByLength, Order, Permutation, Weighted
 from oarlock.data.sampler import Sampled
@@ -226,6 +227,11 @@ def _shards_of(dataset: Any) -> Shards | None:
     kind = type(dataset).__name__
     if isinstance(dataset, DataLoader):
         raise ConfigError("Batches takes a data set, not a DataLoader; pass the loader's .dataset")
+    if is_dataset_dict(dataset):
+        raise ConfigError(
+            f"Batches takes one split, and this {kind} has {', '.join(map(repr, dataset)) or 'none'}; "
+            "pick one with dataset[name], or pass split= to load_dataset"
+        )
     if isinstance(dataset, Stream):
         return Shards(dataset)
     if is_streaming_dataset(dataset):
@@ -261,6 +267,11 @@ def _check_options(
         raise ConfigError(
             f"{' and '.join(ordering)} would need a data set with __len__ and __getitem__, and this "
             f"{type(dataset).__name__} is a stream; mix, filter or sort its samples where they are read"
+        )
+    if type(dataset) is dict and 0 not in dataset and not ordering.keys() & {"sampler", "batch_sampler"}:
+        raise ConfigError(
+            f"Batches looks samples up by number, and this dict has the keys {reprlib.repr(list(dataset))}; "
+            "pick one split, pass a list of samples, or give the keys as sampler="
         )
     refused = ["generator"] if "generator" in options else []
     if not options.get("in_order", True):

@@ -7,10 +7,12 @@ of steps. With a step that it does not know, it reads the data set whole and res
 
 import copy
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from oarlock.data.fingerprint import fingerprint
+from oarlock.data.source import Position
 from oarlock.data.stream import Opened, Shards, Stream
 from oarlock.errors import ConfigError
 
@@ -29,6 +31,13 @@ _DIVISIBLE = _PLAIN | _INTERLEAVING | {"BufferShuffledExamplesIterable", "Interl
 _RESUMABLE = (
     _PLAIN | _INTERLEAVING | {"SkipExamplesIterable", "TakeExamplesIterable", "RepeatExamplesIterable"}
 )
+
+
+def is_dataset_dict(dataset: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    return isinstance(
+        dataset, tuple(getattr(datasets, name, ()) for name in ("DatasetDict", "IterableDatasetDict"))
+    )
 
 
 def is_streaming_dataset(dataset: Any) -> bool:
@@ -57,8 +66,31 @@ class HuggingFaceShards(Shards):
         listed = f" ({', '.join(files[:3])}{', ...' if len(files) > 3 else ''})" if files else ""
         return f"{f'shard {index} of ' if self.count > 1 else ''}the Hugging Face data set{listed}"
 
-    def open(self, index: int, epoch: int, state: Any, *, midway: bool) -> Opened:
+    def own_epoch(self, epoch: int, position: Position, *, shuffle: bool) -> Any:
+        """What the script has last passed to `set_epoch`, and the epoch that the data set is read in."""
+        if (saved := position.get("own_epoch")) is not None:
+            return saved
+        told = self.dataset.epoch
+        last = position.get("last_own_epoch")
+        # A script that names the epoch which has just ended is following Batches, not leading it.
+        if told and told not in (last or {}).values():
+            return {"set": told, "used": told}
+        if not (shuffle or told or any(map(_is_random, self._steps))):
+            return {"set": 0, "used": 0}  # Any other would shuffle the shards.
+        if epoch and any(map(_skips_at_random, self._steps)):
+            warnings.warn(
+                "this Hugging Face data set has skip() after a shuffle or a random mix, so each epoch skips "
+                "other samples, and a validation set made by take() is trained on. Call skip() and take() "
+                "before shuffling or mixing.",
+                stacklevel=1,
+            )
+        return {"set": told, "used": last["used"] + 1 if last else epoch}
+
+    def open(self, index: int, epoch: Any, state: Any, *, midway: bool) -> Opened:
         piece = self._piece(index)
+        # With one seed, all shards of a random mix would turn to the same source at the same time.
+        apart = index if any(map(_is_random, self._steps)) else 0
+        piece.set_epoch(epoch["used"] * self.count + apart)
         if not self._resumable:
             return iter(piece), None
         if midway and state is not None:
@@ -94,6 +126,14 @@ def _is_divisible(step: Any) -> bool:
         # The others stop, or repeat a source, when one runs out, which each shard would do for itself.
         and getattr(step, "stopping_strategy", None) in (None, "all_exhausted_without_replacement")
     )
+
+
+def _is_random(step: Any) -> bool:
+    return hasattr(step, "generator")
+
+
+def _skips_at_random(step: Any) -> bool:
+    return type(step).__name__ == "SkipExamplesIterable" and any(map(_is_random, _steps(step)))
 
 
 def _sources(steps: Iterator[Any]) -> list[Any]:

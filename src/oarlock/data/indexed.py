@@ -2,12 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from oarlock.data import seeding
+from oarlock.data.fingerprint import fingerprint, spot_check
 from oarlock.data.loader import Collator, Loader, Share, part_of
 from oarlock.data.order import Epoch, Order
 from oarlock.data.source import Position, Settings, Step
@@ -27,6 +29,11 @@ class Indexed:
                 f"drop_last=True leaves nothing of {order.size} samples in batches of {settings.batch_size}; "
                 "use a smaller batch_size"
             )
+        contents = None
+        if self._replicas > 1:
+            with suppress(Exception):  # It only serves a warning.
+                contents = spot_check(dataset)
+        self._checksum = fingerprint([self.samples, self.identity, contents])
         self._reader = _Reader(dataset, settings.collate_fn, settings.microbatches)
         seed = seeding.mix("workers", settings.seed, self._replica)
         # Persistent workers serve one pass at a time, so a pass aside has its own.
@@ -43,8 +50,11 @@ class Indexed:
         shares = self._shares(
             order, epoch, position.get("position", 0), self._settings.drop_last and not aside
         )
+        # One rank may iterate alone, so comparing is left to forward_backward and evaluate. 0 is "unknown".
+        shuffled_by = (self._settings.seed, epoch) if self._settings.shuffle else None
+        checksum = seeding.mix(self._checksum, shuffled_by)
         for share, stop, batch in self._loaders[aside].run(shares):
-            self._reader.record(share, batch)
+            self._reader.record(share, batch, 1 + (checksum + stop) % (2**32 - 1))
             yield Step(batch, partial(dict, order.state, position=stop), last=stop == order.size)
 
     def next_epoch(self, end: Position) -> Position:
@@ -81,8 +91,14 @@ class _Reader(Collator):
         super().__init__(collate_fn, microbatches)
         self._dataset = dataset
         self._drawn: frozenset[str] | None = None  # until the first sample has been read
+        self._undisturbed = seeding.Undisturbed()
 
     def _collate(self, share: Share) -> Any:
+        quiet = self._drawn is not None and not self._drawn and self._collate_fn is default_collate
+        if quiet and (outcome := self._undisturbed.run(self._fetch, share.items)):
+            samples, self._drawn = outcome
+            if not self._drawn:
+                return default_collate(samples)
         with self._rng:
             return self._collate_fn(self._samples(share))
 
@@ -98,15 +114,15 @@ class _Reader(Collator):
                 )  # Its __getitems__ makes whole batches, which cannot be joined.
             continued = moved()
             self._drawn = continued.union(self._drawn or ())
-        watched = seeding.GENERATORS - self._drawn
-        seeding.seed(0, watched)
+        seeding.seed(0, ["cpu"])  # torch.initial_seed() tells it without a draw.
+        moved = seeding.watch()
         if self._drawn:
             for seed, key in enumerate(share.items[1:], share.seed + 1):
                 seeding.seed(seed, self._drawn)
                 samples += self._fetch([key])
         else:
             samples += self._fetch(share.items[len(samples) :])
-        if caught := seeding.moved_from_zero(watched):
+        if caught := moved() - self._drawn:
             self._drawn |= caught
             return self._samples(share)
         # What collate_fn draws must not depend on which generators have been caught so far.

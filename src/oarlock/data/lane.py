@@ -8,6 +8,7 @@ import copy
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 from oarlock.data import seeding
 from oarlock.data.fingerprint import fingerprint
 from oarlock.data.order import Permutation
+from oarlock.data.reuse import as_yielded
 from oarlock.data.stream import Opened, Shards
 from oarlock.world import rng
 
@@ -38,9 +40,11 @@ class Cursor(NamedTuple):
     """With that, the states of the global generators that the reader has drawn from."""
     checksum: int | None = None
     """Of the first sample."""
+    replay: int | None = None
+    """How many epochs a new copy of an iterable must go through to become what this one was at the start."""
 
 
-class Report(NamedTuple):
+class LaneReport(NamedTuple):
     """What all ranks learn of one read from a lane."""
 
     samples: int
@@ -56,6 +60,7 @@ class Reading(NamedTuple):
 
     shards: Shards
     epoch: int
+    own_epoch: Any
     seed: int
     shuffle: bool
     window: int
@@ -80,7 +85,7 @@ class Lane:
         self._error: str | None = None
         self._changed: str | None = None
 
-    def read(self, until: int) -> tuple[list[Any], Report]:
+    def read(self, until: int) -> tuple[list[Any], LaneReport]:
         """Samples until the lane has given `until`. It looks one further, to know where it will go on."""
         samples: list[Any] = []
         cursors = []
@@ -98,7 +103,7 @@ class Lane:
             self._error = f"cannot read {self._name()}: {type(cause).__name__}: {cause}\n{frames}".rstrip()
             cursors.append(self._cursor)
         changed, self._changed = self._changed, None
-        return samples, Report(len(samples), cursors, self._ended, self._error, changed)
+        return samples, LaneReport(len(samples), cursors, self._ended, self._error, changed)
 
     def _fill(self) -> Cursor:
         """Reads the next window that has samples, and returns where it starts."""
@@ -119,10 +124,12 @@ class Lane:
             if len(window) == reading.window:
                 drawn = self._drawn() if state_dict else ()
                 states = {name: rng.generators()[name].get_state() for name in sorted(drawn)}
-                self._cursor = Cursor(stop, cursor.turn, cursor.offset + len(window), state, states or None)
+                offset = cursor.offset + len(window)
+                self._cursor = Cursor(stop, cursor.turn, offset, state, states or None, replay=cursor.replay)
             else:
                 self._shard = None
-                self._cursor = Cursor(stop, cursor.turn + reading.shards.lanes, state=state)
+                replay = reading.epoch + 1 if reading.shards.has_changed() else cursor.replay
+                self._cursor = Cursor(stop, cursor.turn + reading.shards.lanes, state=state, replay=replay)
         checksum = fingerprint(window[0])
         if cursor.checksum not in (None, checksum):
             self._changed = reading.shards.name(self._order(cursor.turn))
@@ -136,25 +143,24 @@ class Lane:
 
     def _open(self, cursor: Cursor) -> Opened:
         reading, index = self._reading, self._order(cursor.turn)
+        for epoch in reading.shards.missed_epochs(cursor.replay or 0):
+            self._say(f"reading epoch {epoch} again, since that changed it and it has no state_dict()")
+            seeding.seed(seeding.mix("shard", reading.seed, epoch, index))
+            deque(reading.shards.open(index, epoch, None, midway=False)[0], maxlen=0)
         seeding.seed(seeding.mix("shard", reading.seed, reading.epoch, index))
         if reading.shards.may_have_state:
             self._drawn = seeding.watch()
-        samples, state_dict = reading.shards.open(
-            index, reading.epoch, cursor.state, midway=cursor.offset > 0
-        )
+        epoch = reading.epoch if reading.own_epoch is None else reading.own_epoch
+        samples, state_dict = reading.shards.open(index, epoch, cursor.state, midway=cursor.offset > 0)
         for name, state in (cursor.rng or {}).items():
             rng.generators()[name].set_state(state)
         if cursor.offset and (state_dict is None or cursor.state is None):
             self._skip(samples, cursor.offset)
-        return samples, state_dict
+        return as_yielded(samples), state_dict
 
     def _skip(self, samples: Iterator[Any], count: int) -> None:
         def show(done: int) -> None:
-            if self._reading.verbose:
-                print(
-                    f"oarlock: resuming {self._name()}: skipped {done:,} of {count:,} samples",
-                    file=sys.stderr,
-                )
+            self._say(f"skipped {done:,} of {count:,} samples")
 
         # A shard bounds the time that this takes, and nothing bounds it for an iterable.
         shown, due = self._reading.shards.shared, time.monotonic() + _PROGRESS_SECONDS
@@ -167,6 +173,10 @@ class Lane:
                 show(done)
         if shown:
             show(done)
+
+    def _say(self, progress: str) -> None:
+        if self._reading.verbose:
+            print(f"oarlock: resuming {self._name()}: {progress}", file=sys.stderr)
 
     def _name(self) -> str:
         return self._reading.shards.name(self._order(self._cursor.turn))

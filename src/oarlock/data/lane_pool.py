@@ -9,11 +9,11 @@ from torch.utils.data import get_worker_info
 
 from oarlock._torch_compat.data import hide_worker_info
 from oarlock.data.exchange import dumps
-from oarlock.data.lane import Cursor, Lane, Reading, Report
+from oarlock.data.lane import Cursor, Lane, LaneReport, Reading
 from oarlock.data.loader import Loader
 from oarlock.data.stream import Shards
 
-Round = tuple[dict[int, list[Any]], dict[int, Report]]
+Round = tuple[dict[int, list[Any]], dict[int, LaneReport]]
 """By lane, its samples and its report."""
 
 
@@ -48,7 +48,7 @@ class LanePool:
         results = self._loader.run(requests())
         while True:
             samples: dict[int, list[Any]] = {}
-            reports: dict[int, Report] = {}
+            reports: dict[int, LaneReport] = {}
             try:
                 for _ in range(turns if self._lanes else 0):
                     result = next(results)[2]
@@ -56,7 +56,7 @@ class LanePool:
                     samples |= more[0]
                     reports |= more[1]
             except Exception as error:  # such as a worker that was killed, of which the other ranks must hear
-                failure = Report(0, [], False, f"a loader's worker failed: {error}", None)
+                failure = LaneReport(0, [], False, f"a loader's worker failed: {error}", None)
                 samples, reports = {}, dict.fromkeys(self._lanes, failure)
             yield samples, reports
 

@@ -56,13 +56,13 @@ class Collator:
             return Microbatches() if isinstance(batch, Microbatches) else without_rows(batch)
         return batch
 
-    def record(self, share: Share, batch: Any) -> None:
+    def record(self, share: Share, batch: Any, order: int = 0) -> None:
         """Tells `forward_backward` how many samples there are. It must happen in the rank's own process."""
         if self._microbatches:
             for part, collated in zip(share.split(self._microbatches), batch, strict=True):
-                record_samples(collated, len(part.items))
+                record_samples(collated, len(part.items), order)
         elif not isinstance(batch, Microbatches):
-            record_samples(batch, 0 if share.empty else len(share.items))
+            record_samples(batch, 0 if share.empty else len(share.items), order)
 
     def _collate(self, share: Share) -> Any:
         if self._collate_fn is default_collate:

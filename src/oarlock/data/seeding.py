@@ -1,14 +1,15 @@
 """Lets a data set draw from the global random generators without touching the training's state.
 
-This happens for every batch, and `rng.preserved()` takes longer than reading a small one: NumPy copies its
-state a word at a time. So here NumPy's bit generator is swapped instead.
+This happens for every batch, and `rng.preserved()` takes longer than reading a small one: NumPy and
+Python copy their states a word at a time. So NumPy's bit generator is swapped instead, and a state is copied
+only when a look at its memory shows that it has changed.
 """
 
 import ctypes
 import hashlib
 import random
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from oarlock.world import rng
 
 GENERATORS = frozenset(rng.generators())
+_NONE = frozenset[str]()
 _MT19937_BYTES = 625 * 4
 
 
@@ -52,63 +54,96 @@ class PrivateRng:
         self._outside.restore()
 
 
+class Undisturbed:
+    """Runs work that is not expected to draw, for much less than `PrivateRng` costs."""
+
+    def __init__(self) -> None:
+        self._outside = _Saved()
+
+    def run(self, work: Callable[[Any], Any], argument: Any) -> tuple[Any, frozenset[str]] | None:
+        """The result, and which generators it drew from, which are put back. None if that cannot be told."""
+        outside, generator = self._outside, torch.default_generator
+        outside.take()
+        if outside.numpy_words is None or outside.numpy["has_gauss"]:
+            return None
+        generator.manual_seed(0)  # torch.initial_seed() tells it without a draw.
+        before = outside.python_words, outside.numpy_words, _torch_words_at_zero()
+        try:
+            result = work(argument)
+        finally:
+            after = _python_words(), _numpy_words(), _torch_words()
+            generator.set_state(outside.torch)
+            if after != before:
+                outside.restore()
+                np.random.set_state(outside.numpy)
+        return result, _NONE if after == before else _differing(before, after)
+
+
 class _Saved:
     bits: Any = None
-    _words: bytes | None = None
-    _numpy: Any = None
+    python_words: Any = None
+    numpy_words: bytes | None = None
+    numpy: Any = None
 
     def take(self) -> None:
-        self._python, self._torch = random.getstate(), torch.default_generator.get_state()
+        self.torch = torch.default_generator.get_state()
+        if (now := _python_words()) != self.python_words:
+            self.python_words, self._python = now, random.getstate()
         self.bits, words = get_bit_generator(), _numpy_words()
         # A swap loses the second of a pair of normal draws, which only the slow way shows.
-        if words is None or words != self._words or self._numpy["has_gauss"]:
-            self._words, self._numpy = words, np.random.get_state(legacy=False)
+        if words is None or words != self.numpy_words or self.numpy["has_gauss"]:
+            self.numpy_words, self.numpy = words, np.random.get_state(legacy=False)
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        torch.default_generator.set_state(self._torch)
+        if _python_words() != self.python_words:
+            random.setstate(self._python)
+        torch.default_generator.set_state(self.torch)
         set_bit_generator(self.bits)
-        if self._numpy["has_gauss"]:
-            np.random.set_state(self._numpy)
+        if self.numpy["has_gauss"]:
+            np.random.set_state(self.numpy)
+
+
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+# The object behind `random`'s functions. Its C base class holds the state, right after the object's header.
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHON_MEMORY = _memory(
+    id(_PYTHON) + object.__basicsize__, random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+)
+
+
+def _python_words() -> tuple[bytes, float | None]:
+    return _PYTHON_MEMORY.raw, _PYTHON.gauss_next
 
 
 def _numpy_words() -> bytes | None:
-    bits: Any = get_bit_generator()
-    if type(bits) is not np.random.MT19937:
-        return None
-    return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    bits = get_bit_generator()
+    return _numpy_memory(bits).raw if type(bits) is np.random.MT19937 else None
+
+
+@lru_cache(maxsize=64)  # Its key keeps the memory alive.
+def _numpy_memory(bits: Any) -> Any:
+    return _memory(bits.ctypes.state_address, _MT19937_BYTES)
 
 
 def _torch_words() -> bytes:
-    return torch.default_generator.get_state().numpy().tobytes()
+    state = torch.default_generator.get_state()
+    return bytes(_memory(state.data_ptr(), state.nbytes))
+
+
+@cache
+def _torch_words_at_zero() -> bytes:
+    return torch.Generator().manual_seed(0).get_state().numpy().tobytes()
 
 
 def watch() -> Callable[[], frozenset[str]]:
     """Returns a function that names the generators which have moved since."""
-
-    def look() -> dict[str, Any]:
-        return {"python": random.getstate(), "numpy": _numpy_words(), "cpu": _torch_words()}
-
-    before = look()
-    return lambda: frozenset(name for name, state in look().items() if state != before[name])
+    before = _python_words(), _numpy_words(), _torch_words()
+    return lambda: _differing(before, (_python_words(), _numpy_words(), _torch_words()))
 
 
-# Python's state is slow to get, and its next draw tells as much.
-_PROBES: dict[str, Callable[[], object]] = {
-    "python": random.random,
-    "numpy": _numpy_words,
-    "cpu": _torch_words,
-}
-
-
-def moved_from_zero(names: Iterable[str]) -> frozenset[str]:
-    """Which have drawn since `seed(0)`. Faster than `watch`, but they must be seeded again afterwards."""
-    expected = _probes_at_zero()
-    return frozenset(name for name in names if _PROBES[name]() != expected[name])
-
-
-@cache
-def _probes_at_zero() -> dict[str, object]:
-    with PrivateRng():
-        seed(0)
-        return {name: probe() for name, probe in _PROBES.items()}
+def _differing(before: tuple[Any, ...], after: tuple[Any, ...]) -> frozenset[str]:
+    names = ("python", "numpy", "cpu")
+    return frozenset(name for name, old, new in zip(names, before, after, strict=True) if old != new)

@@ -5,11 +5,11 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from inspect import isfunction
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
-from oarlock.data.fingerprint import fingerprint
-from oarlock.data.source import whole_number
+from oarlock.data.fingerprint import fingerprint, inner_state
+from oarlock.data.source import Position, whole_number
 from oarlock.errors import ConfigError
 
 _NAMES = reprlib.Repr()
@@ -79,9 +79,26 @@ class Shards:
     def begin_pass(self) -> None:
         """Called in the rank's own process, before any lane opens."""
 
-    def open(self, index: int, epoch: int, state: Any, *, midway: bool) -> Opened:
+    def own_epoch(self, epoch: int, position: Position, *, shuffle: bool) -> Any:
+        """For data that numbers its epochs otherwise: what a position keeps, and `open` gets as `epoch`."""
+
+    def missed_epochs(self, count: int) -> range:
+        """Which of the first `count` epochs this copy of the data has not been through."""
+        return range(0)
+
+    def has_changed(self) -> bool:
+        """Whether reading it since it was opened has left a trace that no `state_dict` covers."""
+        return False
+
+    def open(self, index: int, epoch: Any, state: Any, *, midway: bool) -> Opened:
         """`state` is from `midway` through the shard, or else from where the last epoch ended, if any."""
-        return iter(self._read(self._shards[index])), None
+        samples = self._read(self._shards[index])
+        if samples is None or isinstance(samples, str | bytes | bytearray | Mapping):
+            raise TypeError(
+                f"read must yield samples or return a list of them, but it returned {reprlib.repr(samples)}; "
+                "if that is one sample, yield it"
+            )
+        return _go_on(iter(samples)), None
 
     def _fingerprint(self) -> int:
         return fingerprint(self._shards, objects=True)
@@ -96,7 +113,8 @@ class WholeIterable(Shards):
         super().__init__(Stream([dataset], iter))
         self.dataset = dataset
         self._initial = copy.deepcopy(dataset.state_dict()) if _is_stateful(dataset) else None  # type: ignore[attr-defined]
-        self._opened = False
+        self._next_epoch = 0
+        self._before: int | None = None
         self._passes = 0
         # An iterator of the user's own may well start again in its __iter__.
         self.single_use = isinstance(dataset, Iterator) and not isfunction(type(dataset).__iter__)
@@ -118,8 +136,17 @@ class WholeIterable(Shards):
             "object whose __iter__ makes a new one, or a Stream"
         )
 
-    def open(self, index: int, epoch: int, state: Any, *, midway: bool) -> Opened:
-        opened, self._opened = self._opened, True
+    def missed_epochs(self, count: int) -> range:
+        return range(self._next_epoch, count)
+
+    def has_changed(self) -> bool:
+        return self._is_watched() and (self._before is None or self._before != inner_state(self.dataset))
+
+    def _is_watched(self) -> bool:
+        return not (self.single_use or _is_stateful(self.dataset))
+
+    def open(self, index: int, epoch: Any, state: Any, *, midway: bool) -> Opened:
+        opened, self._next_epoch = self._next_epoch > 0, epoch + 1
         if midway:
             return self._iterate(epoch, midway=state)
         if state is None or self._initial is None:
@@ -137,12 +164,24 @@ class WholeIterable(Shards):
             dataset.load_state_dict(copy.deepcopy(start))
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
-        stateful = dataset if _is_stateful(dataset) else iter(dataset)
+        if self._is_watched():
+            self._before = inner_state(dataset)
+        if midway is not None and _is_stateful(dataset):
+            dataset.load_state_dict(copy.deepcopy(midway))
+        samples = iter(dataset)
+        stateful = dataset if _is_stateful(dataset) else samples
         if not _is_stateful(stateful):
-            return stateful, None
-        if midway is not None:
+            return _go_on(samples), None
+        # A data set that is its own iterator may have rewound in its __iter__.
+        rewound = samples is dataset and fingerprint(stateful.state_dict()) != fingerprint(midway)
+        if midway is not None and (rewound or stateful is not dataset):
             stateful.load_state_dict(copy.deepcopy(midway))
-        return iter(dataset) if stateful is dataset else stateful, stateful.state_dict
+        return _go_on(samples), stateful.state_dict
+
+
+def _go_on(samples: Iterator[Any]) -> Iterator[Any]:
+    """Calls only `next`. `islice` and `for` would call `__iter__` again, where some iterators rewind."""
+    return map(next, repeat(samples))
 
 
 def _is_stateful(value: Any) -> bool:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from oarlock.data import seeding
 from oarlock.data.exchange import Peers, dumps
-from oarlock.data.lane import Cursor, Reading, Report
+from oarlock.data.lane import Cursor, LaneReport, Reading
 from oarlock.data.lane_pool import LanePool
 from oarlock.data.loader import Collator, Loader, Share, part_of
 from oarlock.data.source import Position, Settings, Step
@@ -75,21 +75,26 @@ class Streamed:
 
     def next_epoch(self, end: Position) -> Position:
         if not (self.shards.shared and "lanes" in end):
-            return {}
-        return {"lanes": [{"taken": 0, **Cursor(0, 0, state=end["lanes"][0]["state"])._asdict()}]}
+            return {"last_own_epoch": end.get("own_epoch")}
+        (lane,) = end["lanes"]
+        start = Cursor(0, 0, state=lane["state"], replay=lane.get("replay"))
+        return {"lanes": [{"taken": 0, **start._asdict()}]}
 
     def position_in(self, state: Mapping[str, Any], *, ended: bool) -> Position:
-        return {name: state[name] for name in ("position", "lanes") if name in state}
+        return {name: state[name] for name in ("position", "lanes", "own_epoch") if name in state}
 
     def _shares(self, epoch: int, position: Position, aside: bool) -> Iterator[tuple[Share, Any]]:
         """This replica's share of each batch, the position after it, and whether it is the last."""
         settings, lanes = self._settings, self.shards.lanes
         saved = position.get("lanes") or [{"taken": 0, **Cursor(0, lane)._asdict()} for lane in range(lanes)]
         starts = [(Cursor(*map(lane.get, Cursor._fields)), lane["taken"]) for lane in saved]
-        queue = _Queue(starts)
-        self._check_same_shards()
+        own_epoch = self.shards.own_epoch(epoch, position, shuffle=settings.shuffle)
+        queue = _Queue(starts, own_epoch)
+        self._check_same_shards(epoch, own_epoch)
         self.shards.begin_pass()
-        reading = Reading(self.shards, epoch, settings.seed, settings.shuffle, self._window, self._verbose)
+        reading = Reading(
+            self.shards, epoch, own_epoch, settings.seed, settings.shuffle, self._window, self._verbose
+        )
         counts = count(int(queue.given.max()) + self._round, self._round)
         first_seed = seeding.mix("samples", settings.seed, epoch)
         least = settings.batch_size if settings.drop_last and not aside else 1
@@ -113,8 +118,11 @@ class Streamed:
             if ended:
                 return
 
-    def _check_same_shards(self) -> None:
-        orders = self._world.gather({**self.identity, "seed": self._settings.seed})
+    def _check_same_shards(self, epoch: int, own_epoch: Any) -> None:
+        settings = {
+            name: getattr(self._settings, name) for name in ("seed", "shuffle", "batch_size", "drop_last")
+        }
+        orders = self._world.gather({**self.identity, **settings, "epoch": epoch, "set_epoch": own_epoch})
         for rank, order in enumerate(orders):
             for name, value in order.items():
                 if value != (first := orders[0].get(name)):
@@ -123,12 +131,13 @@ class Streamed:
                         "data, sorted and with any shuffle seeded; Batches divides it among them."
                     )
 
-    def _gather(self, own: dict[int, Report]) -> list[Report]:
+    def _gather(self, own: dict[int, LaneReport]) -> list[LaneReport]:
         """Every lane's report. It raises on all ranks if those that read one lane disagree."""
         sent = own
         if self.shards.shared:  # Every rank has its own copy of the state, which may be large.
-            sent = {0: own[0]._replace(cursors=[c._replace(state=None, rng=None) for c in own[0].cursors])}
-        by_lane: list[dict[int, Report]] = [{} for _ in range(self.shards.lanes)]
+            cursors = [cursor._replace(state=None, rng=None, replay=None) for cursor in own[0].cursors]
+            sent = {0: own[0]._replace(cursors=cursors)}
+        by_lane: list[dict[int, LaneReport]] = [{} for _ in range(self.shards.lanes)]
         for rank, reports in enumerate(self._world.gather(sent)):
             for lane, report in reports.items():
                 by_lane[lane][rank] = report
@@ -136,13 +145,14 @@ class Streamed:
         if self._is_primary and (changed := next(filter(None, (report.changed for report in agreed)), None)):
             warnings.warn(
                 f"{changed} goes on with other samples than in the run that saved, so some may be repeated "
-                "or left out. Keep the data as it is, seed any generator of its own, and have any "
-                "state_dict() count a sample before yielding it.",
+                "or left out. Keep the data as it is; draw from the global generators, or from one that is "
+                "seeded anew from the shard or in set_epoch; and have any state_dict() hold its generators "
+                "and count a sample before yielding it.",
                 stacklevel=1,
             )
         return [agreed[0]._replace(cursors=own[0].cursors)] if self.shards.shared else agreed
 
-    def _agreed(self, by_rank: dict[int, Report]) -> Report:
+    def _agreed(self, by_rank: dict[int, LaneReport]) -> LaneReport:
         if failed := [report for report in by_rank.values() if report.error]:
             return failed[0]._replace(samples=min(report.samples for report in by_rank.values()))
         shared = self.shards.shared
@@ -209,14 +219,15 @@ class _Batch(NamedTuple):
 class _Queue:
     """The samples that have been read and are in no batch yet, in the order of their turns."""
 
-    def __init__(self, starts: list[tuple[Cursor, int]]) -> None:
+    def __init__(self, starts: list[tuple[Cursor, int]], own_epoch: Any) -> None:
+        self._own_epoch = own_epoch
         self.lanes: Ints = np.empty(0, np.int64)
         self.cursors = [[cursor] for cursor, _ in starts]
         self.given: Ints = np.array([taken for _, taken in starts], np.int64)
         self._read = self.given
         self._samples = _objects([])
 
-    def add(self, samples: dict[int, list[Any]], reports: list[Report], turns: Ints) -> str | None:
+    def add(self, samples: dict[int, list[Any]], reports: list[LaneReport], turns: Ints) -> str | None:
         """If a lane has failed, this adds only what comes before that, and returns the error."""
         width = len(turns)
         keys, items, failures = [], [], []
@@ -246,18 +257,22 @@ class _Queue:
             self.given = self.given + np.bincount(lanes, minlength=len(cursors))
             given = self._read if ended and start + batch_size >= count else self.given
             batches.append(
-                _Batch(lanes[order], self._samples[start:][order], partial(_position, cursors, given))
+                _Batch(
+                    lanes[order],
+                    self._samples[start:][order],
+                    partial(_position, cursors, given, self._own_epoch),
+                )
             )
         self.lanes, self._samples = self.lanes[count:], self._samples[count:]
         return batches
 
 
-def _position(cursors: list[list[Cursor]], given: Ints) -> Position:
+def _position(cursors: list[list[Cursor]], given: Ints, own_epoch: Any) -> Position:
     lanes = [
         {"taken": taken, **of_lane[_window_of(of_lane, taken)]._asdict()}
         for of_lane, taken in zip(cursors, given.tolist(), strict=True)
     ]
-    return {"position": int(given.sum()), "lanes": lanes}
+    return {"position": int(given.sum()), "lanes": lanes, "own_epoch": own_epoch}
 
 
 def _window_of(cursors: list[Cursor], taken: int) -> int:
