@@ -58,6 +58,41 @@ def test_which_scripts_need_a_fresh_interpreter(job, tmp_path, monkeypatch, scri
         assert needs_fresh
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "os.environ['TORCHINDUCTOR_MAX_AUTOTUNE'] = '1'",
+        "os.environ.update(\n    TORCH_COMPILE_DISABLE='1',\n)",
+        "del os.environ['TORCHDYNAMO_VERBOSE']",
+        "dotenv.load_dotenv()",
+    ],
+)
+@pytest.mark.parametrize(
+    ("statement", "is_reached"),
+    [
+        ("import os, package.deep.flags as flags", True),
+        ("from package.deep import (\n    other,\n    flags,\n)", True),
+        ("from package.deep.flags import *", True),
+        ("def main():\n    import package.deep.relay", True),
+        ("from package.beside import relay", True),
+        ("import eager.module", True),
+        ("import package.deep.other", False),
+    ],
+)
+@pytest.mark.parametrize("script", [Script("train.py"), Script("jobs.train", is_module=True)], ids=str)
+def test_a_compiler_variable_is_found_however_deep(
+    tmp_path, monkeypatch, script, statement, is_reached, setting
+):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / script.file, f"import torch\n{statement}")
+    write(tmp_path / "package/deep/flags.py", setting)
+    write(tmp_path / "package/deep/other.py", "from . import other\nHAS_TRITON_KERNELS = True")
+    write(tmp_path / "package/deep/relay.py", "from . import flags")
+    write(tmp_path / "package/beside/relay.py", "from ..deep.relay import flags")
+    write(tmp_path / "eager/__init__.py", "import package.deep.flags")
+    assert PreloadedState().can_fork(os.environ, [script.folder], script.file) != is_reached
+
+
 def test_a_script_that_sets_a_variable_in_plain_sight_runs_once(job):
     source = "import os, sys\nprint('torch' in sys.modules)\nos.environ['OMP_NUM_THREADS'] = '2'"
     assert job(source, 1, prelude="").succeeded().stdout() == "False\n"

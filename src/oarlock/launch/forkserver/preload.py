@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +30,7 @@ _READ_LATER = ("TORCHELASTIC_", "TORCH_NCCL_", "TORCH_HOME", "KMP_DUPLICATE_LIB_
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 # A name in capitals that is given a value: os.environ["A"] = 1, setdefault("A", 1), update(A=1) or {"A": 1}.
 _ASSIGNED = re.compile(r"""(?:(?<!get\()(?<!getenv\()["']|\(|, )([A-Z]\w+_\w+)(?:["'](?:\] ?=|,|:)|=)(?!=)""")
+_IMPORT = re.compile(r"(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|(?:\\\n|[^\n#;])*)")
 
 _skips_teardown = False
 
@@ -90,7 +91,7 @@ class PreloadedState:
         return not (
             self._is_unsafe
             or self.changed_variables(env)
-            or (script and "torch" in sys.modules and _sets_variable_too_late(Path(script)))
+            or (script and "torch" in sys.modules and _sets_variable_too_late(Path(script), path))
             or (path and any(_modified(file) != when for file, when in self._user_files.items()))
             or any(self._is_shadowed_from(folder) for folder in path if folder not in sys.path)
         )
@@ -199,21 +200,50 @@ def _modified(file: str) -> int | None:
         return None
 
 
-def _sets_variable_too_late(script: Path) -> bool:
-    """Whether the script's text sets a variable that a fresh interpreter would read, and a fork has read."""
+def _sets_variable_too_late(script: Path, folders: Sequence[str]) -> bool:
+    """Whether the user's code sets a variable that a fresh interpreter would read, and a fork has read."""
     source = _text(script)
     first_import = re.search(r"^(from |import (.*, )?)torch\b", source, re.MULTILINE)
     before_torch = _ASSIGNED.findall(source[: first_import.start() if first_import else None])
-    for name in set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)):
-        source += _text(script.with_name(f"{name}.py")) + _text(script.with_name(name) / "__init__.py")
-    anywhere = _ASSIGNED.findall(source)
-    return any(map(is_read_at_import, before_torch)) or any(name.startswith(_COMPILER) for name in anywhere)
+    sources = _sources(script.resolve(), Path(folders[0] if folders else script.parent).resolve())
+    return any(map(is_read_at_import, before_torch)) or any(map(_may_set_compiler_variable, sources))
+
+
+def _may_set_compiler_variable(source: str) -> bool:
+    # A search for plain text is many times faster than one for a pattern.
+    names = (prefix for prefix in _COMPILER if prefix in source)
+    is_named = any(re.search(rf"[\"']{prefix}|\b{prefix}\w*=", source) for prefix in names)
+    return is_named or "load_dotenv(" in source
+
+
+def _sources(script: Path, root: Path) -> Iterator[str]:
+    """The text of the script, and of every module under `root` that it imports, however indirectly."""
+    yield (source := _text(script))
+    pending, seen = [script.parent, *_imported(source, script.parent, root)], {root}
+    while pending:
+        if (module := pending.pop()) in seen:
+            continue
+        seen.add(module)
+        if root in module.parents:
+            pending.append(module.parent)
+        for file in (Path(f"{module}.py"), module / "__init__.py"):
+            yield (source := _text(file))
+            pending += _imported(source, file.parent, root)
+
+
+def _imported(source: str, package: Path, root: Path) -> Iterator[Path]:
+    """The paths, without a suffix, of the modules that the source may import."""
+    for dots, parent, names in _IMPORT.findall(source):
+        base = Path(os.path.normpath(package.joinpath(*[".."] * (len(dots) - 1)))) if dots else root
+        yield (base := base.joinpath(*parent.split(".")))
+        if os.path.isdir(base):
+            yield from (base.joinpath(*name.split(".")) for name in re.findall(r"\w[\w.]*", names))
 
 
 def _text(file: Path) -> str:
     with suppress(OSError):
         if file.is_file():  # Reading a pipe would empty it.
-            return file.read_text("latin-1")
+            return file.read_text("utf-8", "replace")
     return ""
 
 
