@@ -302,6 +302,40 @@ def test_a_declared_wait_on_a_stock_group_is_seen(job):
     job(source, env=GLOO, wait=2).failed("timeout", [1], "waiting for rank 1 in recv(activations)")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.recv(torch.ones(1), 1)",
+        "dist.irecv(torch.ones(1), 1).wait()",
+        "[work.wait() for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 1)])]",
+    ],
+)
+def test_a_hung_transfer_on_gloo_is_seen_beside_a_thread_that_logs(job, call):
+    source = f"""
+        dist.init_process_group()
+        def log():
+            while not time.sleep(0.1):
+                print("alive")
+        threading.Thread(target=log, daemon=True).start()
+        time.sleep(600) if rank else {call}  # the wait
+    """
+    job(source, env=GLOO, wait=2).failed("timeout", [1], "rank 0: waiting for rank 1", "# the wait")
+
+
+@pytest.mark.parametrize(
+    "call", ["os.wait()", "child.wait()", "future.wait()", "time.sleep(3) or child.wait()"]
+)
+def test_a_wait_for_something_else_is_no_wait_for_a_rank(job, call):
+    source = f"""
+        import subprocess
+        dist.init_process_group()
+        child, future = subprocess.Popen(["sleep", "3"]), torch.futures.Future()
+        threading.Timer(3, future.set_result, [0]).start()
+        {call}
+    """
+    job(source, env=GLOO, wait=1.5).succeeded()
+
+
 NCCL_RECORD = """
         import json
         dist.init_process_group()

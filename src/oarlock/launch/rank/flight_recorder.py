@@ -4,8 +4,11 @@ It is read from PyTorch's flight recorder and from the stack. Neither says who h
 that takes the other ranks' waits.
 """
 
+import itertools
+import linecache
 import math
 import os
+import re
 import sys
 import threading
 import traceback
@@ -16,6 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from oarlock._torch_compat.launch import flight_records, live_groups
+from oarlock.monitor import activity
 from oarlock.monitor.activity import GLOO, GROUPING, JOINING, NCCL, Wait
 from oarlock.monitor.state import RecordedCall
 from oarlock.system.process import bytes_written, thread_cpu_time
@@ -63,7 +67,7 @@ class FlightRecorder:
         if all(
             status["last_enqueued_collective"] == status["last_completed_collective"] for status in counters
         ):
-            return []
+            return self._unrecorded_waits(frame) if frame else []
         if self._pending is None and (at_once or not has_moved):
             self._pending = [self._as_wait(call) for call, is_pending in self._entries() if is_pending]
         return self._pending or []
@@ -176,13 +180,34 @@ class FlightRecorder:
         missing = wait.missing if peer is None else (peer,)
         # On loopback a message that is under way keeps its sender writing. A network may just be slow.
         exact = self._still_samples >= STILL_SAMPLES and self._is_one_host and tensor.is_cpu
-        return replace(wait, missing=missing, any_of=peer is None, progress=self._progress, exact=exact)
+        # Writes are no progress, or a thread that logs would hide a hang.
+        progress = cpu_time or self._progress
+        return replace(wait, missing=missing, any_of=peer is None, progress=progress, exact=exact)
+
+    def _unrecorded_waits(self, frame: FrameType) -> list[Wait]:
+        """Gloo's `isend` and `irecv` leave no record, so all that shows is a thread inside `wait()`."""
+        if not self._gloo_groups or activity.with_declared(activity.waits()) or not _is_in_native_wait(frame):
+            return []
+        wait = self._wait(GLOO, self._world, "wait(an isend or irecv)", thread=self._main, sequence=None)
+        cpu_time = thread_cpu_time(self._main or 0)
+        if not (cpu_time and wait.missing):
+            return []
+        return [replace(wait, any_of=len(wait.missing) > 1, progress=cpu_time)]
 
     def _wait(
         self, group: str, members: tuple[int, ...], call: str, *, thread: int | None, sequence: int | None
     ) -> Wait:
         others = tuple(rank for rank in members if rank != self._rank)
         return Wait(group, members, call, others, False, math.inf, thread, 0, exact=False, sequence=sequence)
+
+
+def _is_in_native_wait(frame: FrameType) -> bool:
+    """Whether this innermost frame is calling `wait()`. An event's or a process's has frames of its own."""
+    code = frame.f_code
+    _, line, _, column = next(itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None))
+    call = linecache.getline(code.co_filename, line or 0).encode()[:column]
+    is_other = re.search(rb"\b(os|super\(\))\.wait\(\)$", call)  # The latter is in PyTorch's futures.
+    return call.endswith(b".wait()") and not is_other
 
 
 def _as_call(group: str, members: tuple[int, ...], entry: dict[str, Any]) -> RecordedCall:
