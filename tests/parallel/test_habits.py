@@ -108,6 +108,30 @@ class Resets(Habit):
         return super().update(batch)
 
 
+class Slices(Habit):
+    """Writes to rows, which are on one rank or another, of weights and of gradients."""
+
+    def update(self, batch):
+        loss = self.backward(batch)
+        for name, parameter in self.model.named_parameters():
+            if "up.weight" in name:
+                parameter.grad[:1] = 0
+                parameter.grad[4:7] *= 2
+                parameter.data[3].zero_()
+                parameter.data.chunk(5)[4][1, :2].fill_(0.5)
+                parameter.data[torch.tensor([0, 8]), 1] = torch.tensor([0.1, 0.2])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+class LoadsFullWeights(Habit):
+    def update(self, batch):
+        if self.step == 1:
+            self.net.load_state_dict(Net().state_dict())
+        return super().update(batch)
+
+
 class Attributes(Habit):
     def build(self):
         class Scaled(Block):
@@ -265,6 +289,8 @@ EXACT = [
     OptimizerInBackward,
     Sharpness,
     Resets,
+    Slices,
+    LoadsFullWeights,
     Attributes,
     Switches,
     MixedDtypes,
@@ -287,7 +313,7 @@ def test_habits_are_exact(name):
 
 
 class Loss(Habit):
-    rows = (8, 8)
+    rows = (8, 8, 7)
 
     def __init__(self, fn, weight=None):
         self.fn, self.weight = fn, weight
@@ -321,7 +347,18 @@ NOT_A_MEAN = [
         lambda out, y: F.cross_entropy(out[:, 0], (y[:, 2] < 0).long(), torch.tensor([1.0, 5, 2])),
     ),
     ("count that it takes from the batch", lambda out, y: each_token(out, y).sum() / (y != -100).sum()),
-    ("that a mask selects", lambda out, y: each_token(out, y)[y != -100].mean()),
+    ("a mask selects", lambda out, y: each_token(out, y)[y != -100].mean()),
+    (
+        "a mask selects, or a list has",
+        lambda out, y: (
+            torch.cat([a[: int((b >= 0).sum())] for a, b in zip(out, y, strict=True)]).abs().mean()
+        ),
+    ),
+    (
+        "count that it takes from the batch",
+        lambda out, y: each_token(out, y).sum() / (y != -100).sum().item(),
+    ),
+    ("sum over the rows", lambda out, y: out.mean() + 0.1 * out.square().sum()),
     ("sum over the rows", lambda out, y: each_token(out, y).sum()),
     ("combine=", lambda out, y: F.cross_entropy(similarities(out), torch.arange(len(out)))),
     ("combine=", lambda out, y: similarities(out).fill_diagonal_(-9).logsumexp(1).mean()),
@@ -331,6 +368,10 @@ NOT_A_MEAN = [
     ("combine=", lambda out, y: 1 - (out.sigmoid() * out.tanh()).sum() / out.sigmoid().sum()),
 ]
 MEANS = [
+    Loss(lambda out, y: 0.3 / len(y) * out.square().sum()),
+    Loss(lambda out, y: out.square().mean() / (1 + np.random.rand())),
+    Loss(lambda out, y: out[torch.rand(len(y), 3) < torch.tensor([1, 0.5, 0.5])].square().mean()),
+    Loss(lambda out, y: torch.stack([out.abs().mean(), out.square().mean()]).mean()),
     Loss(lambda out, y: F.cross_entropy(out.transpose(1, 2), y), lambda batch: (batch[1] != -100).sum()),
     Loss(
         lambda out, y: each_token(out, y).sum() / (y >= 0).sum(),
@@ -447,8 +488,13 @@ LOUD = {
         (OwnBackward(init_from_data), "the parameter 'stem.bias'"),
         (Loud(in_loss=change_rarely), "the buffer 'centre' changes in training"),
     ],
-    "accumulated": [(Loud(in_loss=change_rarely), "the buffer 'centre' changes in training, once for each")],
+    "accumulated": [
+        (Loud(lambda _, batch: batch[0].mul_(torch.ones((), requires_grad=True))), "detach it"),
+        (Loud(in_loss=change_rarely), "the buffer 'centre' changes in training, once for each"),
+    ],
     "fsdp": [
+        (Loud(lambda habit, _: habit.net.head.weight.norm().item()), "call .full_tensor() on it first"),
+        (Loud(lambda _, batch: batch[0].requires_grad_()), "multiplied by the number of replicas"),
         (Loud(replace_head), "'head.weight' was added, replaced or converted after parallelize"),
         (Loud(in_loss=clamp_once), "'head.bias' was changed during the forward pass"),
         (Loud(lambda habit, _: habit.net.head(torch.ones(6))), "Call the model that parallelize returned"),

@@ -229,6 +229,48 @@ def test_generate(world):
 
 
 @pytest.mark.ranks(2, config=layout(pp=2))
+def test_a_call_in_training_mode_updates_every_stages_statistics(world):
+    def build():
+        net = Net()
+        for block in net.blocks:
+            block.norm = nn.BatchNorm1d(6)
+        return net
+
+    (reference, model), x = with_reference(build), points(5, 0)[0]
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), reference(x))
+    torch.testing.assert_close(dict(model.module.named_buffers()), dict(reference.named_buffers()))
+
+
+@pytest.mark.ranks(2, config=layout(pp=2, microbatches=2))
+def test_combine_may_keep_state_but_not_train_a_parameter_of_its_own_on_one_stage(world):
+    torch.manual_seed(0)
+    net, scale = Net(), nn.Parameter(torch.ones(()))
+    net.register_buffer("centre", torch.zeros(3))
+    model = oarlock.parallelize(net)
+
+    def combine(rows):
+        net.centre.add_(rows.detach().mean(0))
+        return (rows * scale).mean()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.forward_backward(lambda module, x: module(x), torch.ones(4, 4), combine=combine)
+        torch.optim.SGD([scale]).step()
+    assert ["in no parallel model" in str(each.message) for each in caught] == [True] * world.rank
+    with torch.no_grad():
+        torch.testing.assert_close(net.centre, model(torch.ones(4)))
+
+
+@pytest.mark.ranks(2, config=layout(tp=2))
+def test_split_activations_are_no_predictions(world):
+    (_, model), seen = with_reference(Net), []
+    model.module.blocks[0].up.register_forward_hook(lambda _, args, out: seen.append(out))
+    with pytest.raises(oarlock.ConfigError, match="differs between tensor ranks"):
+        model.predict(lambda net, x: (net(x), seen[-1]), [torch.ones(2, 4)])
+
+
+@pytest.mark.ranks(2, config=layout(pp=2))
 def test_a_pipelined_teacher_inside_a_loss_is_refused_with_the_way(world):
     _, model = with_reference(Net)
     teacher = copy.deepcopy(model)

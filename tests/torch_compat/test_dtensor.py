@@ -26,13 +26,13 @@ def test_a_shard_can_be_replaced_and_fsdp_then_gathers_it(world):
 
 
 @pytest.mark.ranks(2)
-def test_random_fills_can_be_taken_over_or_left(world):
-    taken, left = (distribute_tensor(torch.zeros(4), world.shard_mesh, [Shard(0)]) for _ in range(2))
-    dtensor.on_random_fill(
-        lambda draw, tensor: tensor.add_(draw(torch.zeros(()))) if tensor is taken else None
-    )
-    assert taken.uniform_(5, 6).to_local().unique().numel() == 1 and taken.to_local()[0] >= 5
-    assert left.uniform_().to_local().unique().numel() == 2
+def test_operators_and_assignments_can_be_taken_over_or_left(world):
+    taken, left = (distribute_tensor(torch.ones(4), world.shard_mesh, [Shard(0)]) for _ in range(2))
+    dtensor.intercept([dtensor.TO_NUMBER], lambda op, tensor: -op(tensor))
+    dtensor.on_item_assigned(lambda tensor, *_: tensor is taken)
+    taken[:] = left[:] = left * 3
+    assert (taken.max().item(), left.max().item()) == (-1, -3)
+    assert dtensor.local_part(dtensor.alias(left)).data_ptr() == left.to_local().data_ptr()
 
 
 @pytest.mark.ranks(1)

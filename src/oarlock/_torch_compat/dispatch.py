@@ -26,6 +26,11 @@ def without_dispatch() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
 
+def without_torch_function() -> AbstractContextManager[Any]:
+    """For a subclass's `__torch_function__` to call the function without being called again."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
     """The name and the value of each given argument, and whether the operator writes to it."""
     for index, declared in enumerate(op._schema.arguments):

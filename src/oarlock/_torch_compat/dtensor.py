@@ -1,20 +1,24 @@
 """The places where DTensor and FSDP2 treat a parameter's shard in a way that would lose or falsify values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-_aten = torch.ops.aten
-_RANDOM = (
-    _aten.uniform_.default,
-    _aten.normal_.default,
-    _aten.bernoulli_.float,
-    _aten.rand_like.default,
-    _aten.randn_like.default,
-)
+TO_NUMBER = torch.ops.aten._local_scalar_dense.default
+"""The operator behind `item`, `float` and `bool`."""
+
+
+def local_part(tensor: DTensor) -> Tensor:
+    """Unlike `to_local`, it calls no operator, so it can be used while one is being dispatched."""
+    return tensor._local_tensor
+
+
+def alias(tensor: DTensor) -> DTensor:
+    """Likewise for `detach`."""
+    return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
 
 
 def on_data_assigned(assign: Callable[[DTensor, Tensor], bool]) -> None:
@@ -26,6 +30,16 @@ def on_data_assigned(assign: Callable[[DTensor, Tensor], bool]) -> None:
             plain.__set__(tensor, value)
 
     DTensor.data = property(plain.__get__, set_data)  # type: ignore[assignment]
+
+
+def on_item_assigned(assign: Callable[[DTensor, Any, Any], bool]) -> None:
+    """`tensor[index] = value` writes to a gathered copy. `assign` says if it took over."""
+
+    def set_item(tensor: DTensor, index: Any, value: Any) -> None:
+        if not assign(tensor, index, value):
+            Tensor.__setitem__(tensor, index, value)
+
+    DTensor.__setitem__ = set_item  # type: ignore[method-assign,assignment]
 
 
 def replace_local(tensor: DTensor, part: Tensor) -> None:
@@ -41,20 +55,18 @@ def adopt_replaced_shards(unit: nn.Module) -> None:
             parameter.reset_sharded_param()
 
 
-def on_random_fill(fill: Callable[[Callable[[Tensor], Tensor], DTensor], Tensor | None]) -> None:
-    """On the CPU, DTensor gives every shard the same draws. `fill(op, tensor)` returns None to let it."""
+def intercept(ops: Iterable[Any], handler: Callable[[Callable[[Tensor], Any], DTensor], Any]) -> None:
+    """Has `handler(op, tensor)` stand for operators. `op` has its other arguments, and is DTensor's own."""
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
 
     def handle(op: Any, args: Any, kwargs: Any) -> Any:
         def call(tensor: Tensor) -> Any:
-            return op(tensor, *args[1:], **kwargs)
+            own = handlers.pop(op, None)
+            try:
+                return op(tensor, *args[1:], **kwargs)
+            finally:
+                handlers.update({op: own} if own else {})
 
-        if (result := fill(call, args[0])) is not None:
-            return result
-        handler = handlers.pop(op)
-        try:
-            return call(args[0])
-        finally:
-            handlers[op] = handler
+        return handler(call, args[0])
 
-    handlers.update(dict.fromkeys(_RANDOM, handle))
+    handlers.update(dict.fromkeys(ops, handle))

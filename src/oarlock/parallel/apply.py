@@ -28,10 +28,11 @@ from oarlock.parallel.hooks import GradientHooks
 from oarlock.parallel.local_view import with_replicated_views
 from oarlock.parallel.materialize import Source, filled
 from oarlock.parallel.optimizers import prepare_optimizers
-from oarlock.parallel.parameters import explaining_shards, manage_shard, retire
+from oarlock.parallel.parameters import retire
 from oarlock.parallel.pipeline.engine import Pipeline
 from oarlock.parallel.plan import Plan
 from oarlock.parallel.recompute import Recomputed
+from oarlock.parallel.shards import explaining_shards, manage_shard, shard_loaded_tensors
 from oarlock.parallel.slots import Slot, buffer_slots, chunk, parameter_slots
 from oarlock.parallel.task import GradientSync, Schedule, Sequential
 from oarlock.parallel.tensor.layers import SplitLayers
@@ -86,6 +87,8 @@ def apply(
     for name, parameter in parameters.items():
         if isinstance(parameter, DTensor):
             manage_shard(name, parameter, partial(_adopt, weakref.ref(fsdp) if fsdp else None, name))
+    if plan.divided:
+        module.register_load_state_dict_pre_hook(shard_loaded_tensors)
     prepare_optimizers(parameters, axes, divided=plan.divided)
     if pipeline:
         pipeline.sync = sync

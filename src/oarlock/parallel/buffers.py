@@ -89,7 +89,7 @@ class Buffers:
 
     @contextmanager
     def watched(self, *, by_value: bool) -> Iterator[None]:
-        """Surrounds a step."""
+        """Surrounds the passes of a step's microbatches."""
         self._warn_of_norms()
         slots = self._unmentioned if self._microbatches > 1 else []
         snapshot, shapes = (
@@ -105,6 +105,8 @@ class Buffers:
                     f"for the batch, {_FIX}; use microbatches = 1, or change it outside forward_backward",
                     stacklevel=5,
                 )
+
+    def follow_first_replica(self) -> None:
         broadcast([slot for slot in self.saved if slot in self.following], self._axis)
 
     def _warn_of_norms(self) -> None:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import ClassVar
 from weakref import WeakSet
@@ -14,6 +15,7 @@ from torch import nn
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.local_view import replicated_views
 from oarlock.parallel.slots import Slot
+from oarlock.parallel.tolerance import rounding
 from oarlock.world import rng
 
 
@@ -66,6 +68,12 @@ class ForwardContext:
     """The latest pass is there only to take part in those. Its backward pass may recompute it."""
     active: ClassVar[list["ForwardContext"]] = []
     """The passes under way. There are two when a loss function calls a teacher."""
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The relative difference that rounding may cause in this model."""
+        dtypes = {parameter.dtype for parameter in self.module.parameters()}
+        return rounding([*dtypes, *[torch.bfloat16] * self.bf16], self.axes.device)
 
     @contextmanager
     def applied(self, seed: int | None) -> Iterator[None]:

@@ -17,6 +17,7 @@ from oarlock.parallel.microbatch import Microbatch
 from oarlock.parallel.results import describe
 from oarlock.parallel.runner import EVALUATION, Runner
 from oarlock.parallel.task import GradientSync, Schedule, Task, key_of
+from oarlock.parallel.tensor.regions import uses_split_activations
 from oarlock.world import tree
 
 
@@ -43,9 +44,12 @@ def run_over(
         return runner.run(fn, batch, microbatch, watch=index == 0)
 
     def finish(microbatch: Microbatch, result: Any) -> None:
+        if index == 0:
+            problems.append(uses_split_activations(result, axes.tensor, context.tolerance))
         if axes.reports and microbatch.weight:
             collector.add((index, axes.data.index, microbatch.index), microbatch.rows, result)
 
+    problems: list[str | None] = []
     modes = [(part, part.training) for part in context.module.modules()]
     context.module.eval()
     try:
@@ -60,6 +64,8 @@ def run_over(
     finally:
         for part, training in modes:
             part.training = training
+    if axes.tensor.size > 1:
+        axes.world.refuse_if(next(filter(None, problems), None))
     result = collector.of_world(axes)
     if repeated:
         warnings.warn(

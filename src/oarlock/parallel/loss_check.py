@@ -19,7 +19,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from oarlock._torch_compat.modules import version
 from oarlock.data.rows import columns
 from oarlock.parallel import lazy
-from oarlock.parallel.parameters import note_use_in_loss
 from oarlock.world import rng, tree
 
 _RANDOM = re.compile(r"rand\w*|(bernoulli|normal|uniform|exponential)_?|multinomial")
@@ -50,16 +49,20 @@ _COUPLED = (
 
 class Finding(NamedTuple):
     warning: str | None
-    counts: list[tuple[str, float]]
-    """What each term of the loss is a mean over, and that count for each unit of the microbatch's weight."""
+    counts: list[tuple[str, list[float]]]
+    """What each term of the loss is a mean over, and that count for each unit of the microbatch's weight.
+
+    A number that scales a term may be a count, or may be drawn at random, so there are several readings.
+    """
 
 
 def warning_for(findings: list[Finding]) -> str | None:
     """From the findings of all microbatches of one global batch."""
     for length in {len(finding.counts) for finding in findings}:
         for terms in zip(*(each.counts for each in findings if len(each.counts) == length), strict=True):
-            if not all(math.isclose(count, terms[0][1], rel_tol=1e-3) for _, count in terms):
-                return _COUNT.format(terms[0][0])
+            readings = zip(*(counts for _, counts in terms), strict=True)
+            if not any(math.isclose(min(each), max(each), rel_tol=1e-3) for each in readings):
+                return _COUNT.format(terms[0][0]) if terms[0][0] else _SUM
     return next((finding.warning for finding in findings if finding.warning), None)
 
 
@@ -73,7 +76,7 @@ class _Node:
         self.count: tuple[str, float] | None = None
         self.is_scalar = tensor.numel() == 1
         self.is_random: bool = not tensor.requires_grad and any(each.is_random for each in parents)
-        self.is_selection: bool = any(each.is_selection for each in parents) and not self.is_scalar
+        self.has_random_shape: bool = any(each.has_random_shape for each in parents) and not self.is_scalar
         self.may_be_transposed: bool = any(each.may_be_transposed for each in parents)
 
 
@@ -83,8 +86,8 @@ class LossTrace:
         self._nodes = WeakIdKeyDictionary()
         self._has_random_count = False
         for column in columns(data, rows):
-            if isinstance(column, Tensor):
-                self._start(column, [])
+            for tensor in tree.tensors(column):
+                self._start(tensor, []).may_be_transposed = tensor is not column
 
     def start_from(self, inputs: Any, outputs: Any) -> None:
         """For a block or a layer with weights, which is not replayed."""
@@ -99,9 +102,7 @@ class LossTrace:
         name, parents = getattr(func, "__name__", ""), self._parents(inputs)
         changed = before != [version(tensor) for tensor in inputs[:1]]
         outputs = inputs[:1] if changed else tree.tensors(result)
-        weights: list[Tensor] = [tensor for tensor in inputs if isinstance(tensor, nn.Parameter)]
-        if weights and any(tensor.grad_fn for tensor in outputs):
-            note_use_in_loss(weights)
+        weights = [tensor for tensor in inputs if isinstance(tensor, nn.Parameter)]
         if _RANDOM.fullmatch(name):
             for tensor in outputs:
                 self._start(tensor, parents).is_random = True
@@ -117,8 +118,8 @@ class LossTrace:
                 node.may_be_transposed |= (
                     bool(_MOVES_AXES.fullmatch(name)) and inputs[0].shape.count(self._rows) > 1
                 )
-                if name in ("__getitem__", "masked_select"):
-                    node.is_selection |= any(each.dtype == torch.bool for each in inputs[1:])
+                if name in ("__getitem__", "masked_select", "index_select"):
+                    node.has_random_shape |= any(each.is_random for each in self._parents(inputs[1:]))
                 if node.is_scalar and tensor.requires_grad:
                     node.count = self._count(func, name, args, kwargs, inputs)
                 self._nodes[tensor] = node
@@ -127,11 +128,17 @@ class LossTrace:
     def finding(self, loss: Tensor, weight: float) -> Finding:
         if (root := self._nodes.get(loss)) is None or self._has_random_count:
             return Finding(None, [])
-        terms = list(self._terms(root, scaled=False))
-        counts = [(node.count[0], node.count[1] / weight) for node, _ in terms if node.count]
-        if self._rows > 1 and any(_is_sum(node) and not scaled for node, scaled in terms):
-            return Finding(_SUM, counts)
-        return Finding(_COUPLED if self._couples_rows(root, {node for node, _ in terms}) else None, counts)
+        terms = list(self._terms(root, 1, 1))
+        counts = []
+        for node, divisor, factor in terms:
+            if node.count or _is_sum(node):
+                what, count = node.count or ("a count that it takes from the batch" * (divisor != 1), 1)
+                counts.append((what, [count * scale / weight for scale in (1, divisor, divisor / factor)]))
+        if self._rows > 1 and any(
+            _is_sum(node) and divisor == factor == 1 for node, divisor, factor in terms
+        ):
+            return Finding(_SUM, [])
+        return Finding(_COUPLED if self._couples_rows(root, {node for node, *_ in terms}) else None, counts)
 
     def _parents(self, inputs: Any) -> list[_Node]:
         return [node for tensor in tree.tensors(inputs) if (node := self._nodes.get(tensor))]
@@ -158,37 +165,34 @@ class LossTrace:
         elif _DIVIDES.fullmatch(name) and len(inputs) == 2 and not (source := inputs[1]).requires_grad:
             found = "a count that it takes from the batch", float(source)
         elif re.fullmatch(r"mean|\w+_loss|binary_cross\w+|cross_entropy", name):
-            source, found = inputs[0], ("the elements that a mask selects", inputs[0].numel())
-            if not getattr(self._nodes.get(source), "is_selection", False):
+            source = inputs[0]
+            found = "as many elements as a mask selects, or a list has", len(source) if source.ndim else 0
+            # Other than along the first axis, or over a stack of means, the count does not show.
+            if not source.ndim or getattr(self._nodes.get(source), "name", "") == "stack":
                 return None
         else:
             return None
-        if (node := self._nodes.get(source)) is None or node.is_random or self._selects_at_random(node):
+        if (node := self._nodes.get(source)) is None or node.is_random or node.has_random_shape:
             self._has_random_count |= node is not None
             return None
         return found
 
-    @staticmethod
-    def _selects_at_random(node: _Node) -> bool:
-        if not (node.is_selection and node.call):
-            return False
-        parents = [leaf for leaf in tree.leaves(node.call[1:3]) if isinstance(leaf, _Node)]
-        return any(each.is_random or LossTrace._selects_at_random(each) for each in parents)
-
-    def _terms(self, node: _Node, *, scaled: bool) -> Iterator[tuple[_Node, bool]]:
-        """The scalars of which the loss is a weighted sum, and whether a constant multiplies each."""
+    def _terms(self, node: _Node, divisor: float, factor: float) -> Iterator[tuple[_Node, float, float]]:
+        """The scalars of which the loss is a weighted sum, and the numbers that divide and multiply each."""
         operands = tree.leaves(node.call[1]) if node.call else []
         parents = [operand for operand in operands if isinstance(operand, _Node)]
-        divides = _DIVIDES.fullmatch(node.name) and operands[0] is parents[0] if parents else False
+        others = [each for each in operands if not isinstance(each, _Node)]
+        divides = bool(_DIVIDES.fullmatch(node.name)) and operands[0] is parents[0] and len(parents) == 1
+        multiplies = bool(_MULTIPLIES.fullmatch(node.name)) and len(parents) == 1
+        number = (float(others[0]) or 1.0) if (divides or multiplies) and others else 1.0
         # A sum over samples that is divided by their number is a mean over rows, whatever its terms are.
-        by_rows = divides and isinstance(operands[-1], int | float) and operands[-1] == self._rows
-        by_rows = by_rows and "add" in parents[0].name
-        scales = len(parents) == 1 and (divides or _MULTIPLIES.fullmatch(node.name)) and not by_rows
-        if (scales or _KEEPS_TERMS.fullmatch(node.name)) and all(each.is_scalar for each in parents):
+        by_rows = divides and number == self._rows and "add" in parents[0].name
+        linear = divides or multiplies or _KEEPS_TERMS.fullmatch(node.name)
+        if linear and not by_rows and all(each.is_scalar for each in parents):
             for parent in parents:
-                yield from self._terms(parent, scaled=scaled or bool(scales))
+                yield from self._terms(parent, divisor * number**divides, factor * number**multiplies)
         else:
-            yield node, scaled
+            yield node, divisor, factor
 
     def _couples_rows(self, root: _Node, terms: set[_Node]) -> bool:
         if not (half := self._rows // 2):

@@ -53,6 +53,8 @@ class BatchInfo:
     seed: int
     """Rank 0's."""
     flags: list[bool]
+    is_uneven: bool
+    """The microbatches cannot all have the same weight."""
 
 
 def cut(batch: Any, count: int, weight: Weight | None, *, alone: bool) -> list[Microbatch]:
@@ -102,7 +104,13 @@ def exchange_batch_info(
         )
     anywhere = [flag > 0 for flag in table[_FIELDS * world.size :]]
     return BatchInfo(
-        sum(weights), list(map(int, counts)), any(checksums), len(set(checksums)) > 1, int(seed), anywhere
+        sum(weights),
+        list(map(int, counts)),
+        any(checksums),
+        len(set(checksums)) > 1,
+        int(seed),
+        anywhere,
+        len(set(weights)) > 1 or bool(weights[0] % (counts[0] or 1)),
     )
 
 

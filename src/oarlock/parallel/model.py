@@ -20,10 +20,11 @@ from oarlock.parallel.blocks import BlockNames
 from oarlock.parallel.context import ForwardContext, RngState
 from oarlock.parallel.evaluation import Collector, Predictions, Totals, run_over
 from oarlock.parallel.materialize import FromRankZero, check_alike, from_shards
-from oarlock.parallel.parameters import Structure, explaining_shards
+from oarlock.parallel.parameters import Structure
 from oarlock.parallel.plan import make_plan
 from oarlock.parallel.results import loss_and_metrics
 from oarlock.parallel.runner import DIRECT, Runner
+from oarlock.parallel.shards import explaining_shards
 from oarlock.parallel.slots import buffer_slots, parameter_slots
 from oarlock.parallel.state import gather_state
 from oarlock.parallel.training import Trainer

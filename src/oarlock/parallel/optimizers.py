@@ -85,7 +85,7 @@ def _check(optimizer: Optimizer, *_: object) -> None:
     if outside := [each for each in trained if each in used_in_loss and each not in _members]:
         warnings.warn(
             f"the loss uses a parameter of shape {tuple(outside[0].shape)} that is in no parallel model, so "
-            "each rank trains it on its own rows; make it a part of the module before parallelize",
+            "the ranks do not train it together; make it a part of the module before parallelize",
             stacklevel=4,
         )
     _checked[optimizer] = known

@@ -1,47 +1,23 @@
 """Keeps a parameter the script's own, though a rank may hold only a shard of it, or a copy for a while."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oarlock._torch_compat import dtensor
 from oarlock._torch_compat.modules import child_table, forget_gradient_hooks, parameter_table, version
 from oarlock.errors import ConfigError
-from oarlock.parallel.slots import Slot, distributed_like, gathered, local, own_part
-
-SHARDED = (
-    "a sharded parameter was used where this rank holds only a part of it. Call the model that parallelize "
-    "returned, and use its full_state_dict() or copy.deepcopy of it. For a penalty on the weights, use the "
-    "optimizer's weight_decay. Within loss_fn, leave that module out of blocks= (for FSDP) or tensor_plan="
-)
+from oarlock.parallel.slots import Slot
 
 replaced = WeakIdKeyDictionary()
 """The names of the parameters that `parallelize` has replaced with a shard, or dropped."""
 used_in_loss = WeakIdKeyDictionary()
 
-_shards = WeakIdKeyDictionary()
-_meshes: set[DeviceMesh] = set()
 _data_read: set[int] = set()
-
-
-class _ShardError(ConfigError, RuntimeError):
-    """DTensor's own error is a RuntimeError, which a script may catch."""
-
-
-def explaining_shards(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return forward(*args, **kwargs)
-    except RuntimeError as error:
-        if "DTensor" in str(error) and not isinstance(error, ConfigError):
-            raise _ShardError(SHARDED) from error
-        raise
 
 
 def retire(name: str, parameter: Tensor) -> None:
@@ -52,15 +28,20 @@ def retire(name: str, parameter: Tensor) -> None:
         parameter.register_hook(partial(_refuse_gradient, name))
 
 
-def note_use_in_loss(parameters: list[Tensor]) -> None:
-    used_in_loss.update((parameter, None) for parameter in parameters if parameter.requires_grad)
+def note_parameters_of(loss: Tensor) -> None:
+    """So that an optimizer can be told if it holds one that is in no parallel model."""
+    for node in autograd_nodes([loss]):
+        if type(parameter := getattr(node, "variable", None)) is nn.Parameter:
+            used_in_loss[parameter] = None
 
 
-def manage_shard(name: str, shard: DTensor, on_replaced: Callable[[], None]) -> None:
-    """Makes `shard.data = ...` and random fills do what they would do to the full parameter."""
-    _patch_dtensor()
-    _shards[shard] = name, on_replaced
-    _meshes.add(shard.device_mesh)
+def autograd_nodes(roots: list[Tensor]) -> Iterator[Any]:
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
 
 
 class TemporaryCopy:
@@ -136,42 +117,6 @@ class Structure:
 
     def _dtypes(self) -> list[torch.dtype]:
         return [parameter.dtype for parameter in self._objects[1]]
-
-
-@cache
-def _patch_dtensor() -> None:
-    dtensor.on_data_assigned(_assign)
-    dtensor.on_random_fill(_fill)
-
-
-def _assign(shard: DTensor, value: Tensor) -> bool:
-    if shard not in _shards:
-        return False
-    name, on_replaced = _shards[shard]
-    if (value.shape, value.dtype) != (shard.shape, shard.dtype):
-        raise ConfigError(
-            f"{name!r} is a sharded {shard.dtype} {tuple(shard.shape)}, and its .data cannot become a "
-            f"{value.dtype} {tuple(value.shape)}; make that change before parallelize"
-        )
-    value = value.detach()
-    if isinstance(value, DTensor) and value.placements != shard.placements:
-        value = gathered(value)
-    part = local(value) if isinstance(value, DTensor) else own_part(shard, value)
-    dtensor.replace_local(shard, part.to(shard.device, memory_format=torch.contiguous_format, copy=True))
-    on_replaced()
-    return True
-
-
-def _fill(draw: Callable[[Tensor], Tensor], tensor: DTensor) -> Tensor | None:
-    """Draws the full tensor as one process would, and keeps this rank's part."""
-    if tensor.device_mesh not in _meshes or any(placement.is_partial() for placement in tensor.placements):
-        return None
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    drawn = draw(blank)
-    if drawn is not blank:
-        return distributed_like(tensor, own_part(tensor, drawn).clone())
-    local(tensor).copy_(own_part(tensor, drawn))
-    return tensor
 
 
 def _refuse_gradient(name: str, _: Tensor) -> NoReturn:

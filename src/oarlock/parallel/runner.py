@@ -1,6 +1,7 @@
 """Makes a batch into microbatches that every replica can run, and runs the script's function on one."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from oarlock._torch_compat.modules import in_custom_function, is_compiled, is_innermost_mode
 from oarlock.data.rows import Microbatches, take_rows
 from oarlock.errors import ConfigError
+from oarlock.parallel.axes import Axes
 from oarlock.parallel.context import ForwardContext
 from oarlock.parallel.loss_check import LossTrace
 from oarlock.parallel.microbatch import BatchInfo, Microbatch, Weight, cut, exchange_batch_info
-from oarlock.parallel.parameters import SHARDED, explaining_shards
+from oarlock.parallel.shards import SHARDED, explaining_shards
 from oarlock.parallel.wrappers import Wrappers
 from oarlock.world import tree
 
@@ -71,6 +73,8 @@ class Runner:
         ended = batch is None and key[0] == EVALUATION
         alone = axes.data.size == 1 or key[0] == EVALUATION
         own = [] if ended else cut(batch, self.microbatches, weight, alone=alone)
+        if key[0] == TRAINING and (self.microbatches > 1 or axes.world.size > 1):
+            _check_inputs(batch, axes, runs_once=len(own) < 2)
         needs = self._needs[key[0]]
         unknown = needs.our_collectives is None
         flags = [
@@ -156,6 +160,22 @@ class Runner:
                 yield
         finally:
             wrappers.remove()
+
+
+def _check_inputs(batch: Any, axes: Axes, *, runs_once: bool) -> None:
+    for tensor in tree.tensors(batch):
+        if tensor.grad_fn and not runs_once:
+            raise ConfigError(
+                "the batch is part of an autograd graph, through which each microbatch would have to go "
+                "back; detach it, or make what computes it a part of the module"
+            )
+        if tensor.requires_grad and (axes.pipeline.size > 1 or (tensor.is_leaf and axes.data.size > 1)):
+            warnings.warn(
+                "a tensor in the batch requires a gradient, which will differ from one process's: it is "
+                "multiplied by the number of replicas, and reaches only the first stage; divide it by "
+                "world.runtime.data_parallel_size, or make the tensor a parameter of the module",
+                stacklevel=5,
+            )
 
 
 _NO_ROWS = "the function calls a collective, so a replica without rows has to run it too"

@@ -16,12 +16,13 @@ from oarlock.parallel.drift import Drift
 from oarlock.parallel.hooks import GradientHooks
 from oarlock.parallel.loss_check import Finding, LossTrace, warning_for
 from oarlock.parallel.microbatch import Microbatch, Weight
-from oarlock.parallel.parameters import explaining_shards
+from oarlock.parallel.parameters import note_parameters_of
 from oarlock.parallel.results import Means, Result, loss_and_metrics
 from oarlock.parallel.runner import COMBINE, TRAINING, Batch, Runner
+from oarlock.parallel.shards import explaining_shards
 from oarlock.parallel.task import GradientSync, Schedule, Task, key_of
-from oarlock.parallel.tensor.regions import FIX, check_gradients
-from oarlock.parallel.tolerance import agree, rounding
+from oarlock.parallel.tensor.regions import check_gradients, uses_split_activations
+from oarlock.parallel.tolerance import agree
 from oarlock.world import rng, tree
 
 LossFn = Callable[[Any, Any], Any]
@@ -48,10 +49,9 @@ class Trainer:
         self._context = runner.context
         self._axes = runner.context.axes
         self._means = Means(self._axes, dtype)
-        self._dtypes = {each.dtype for each in self._context.module.parameters()}
-        self._dtypes |= {torch.bfloat16} if self._context.bf16 else set()
         self._calls: Counter[Hashable] = Counter()
         self._differentiable: dict[Hashable, list[bool]] = {}
+        self._seen_uneven: set[Hashable] = set()
         self._warned: set[Hashable] = set()
 
     def step(self, loss_fn: LossFn, data: Any, weight: Weight | None, combine: Combine | None) -> Result:
@@ -64,7 +64,9 @@ class Trainer:
             return self._means.of_nothing()
         self._calls[key := key_of(loss_fn)] += 1
         # Checks that watch each operation run at a function's calls 1, 2, 4, 8 and so on.
-        watch = self._calls[key].bit_count() == 1
+        # So does the first with unequal parts, which alone shows a sum that is taken for a mean.
+        watch = self._calls[key].bit_count() == 1 or (batch.info.is_uneven and key not in self._seen_uneven)
+        self._seen_uneven.update([key] * batch.info.is_uneven)
         check = self._drift.is_due()
         self._means.begin()
         findings: list[Finding] | None = None
@@ -73,30 +75,27 @@ class Trainer:
         with (
             self._hooks.deferred() if batch.has_hooks else nullcontext(),
             self._context.rng.preserved(),
-            self._buffers.watched(by_value=check),
             self._sync.step(check=check),
         ):
             if combine is None:
-                self._mean(loss_fn, batch, watch, findings)
+                with self._buffers.watched(by_value=check):
+                    self._mean(loss_fn, batch, watch, findings)
             elif batch.passes == 1 and self._axes.pipeline.size == 1:
                 self._combine_at_once(loss_fn, batch, watch, combine, combine_seed)
             else:
                 self._combine_and_replay(loss_fn, batch, watch, combine, combine_seed)
+        self._buffers.follow_first_replica()
         result = self._means.of_world()
         if check:
             self._drift.check()
         if watch and self._axes.tensor.size > 1:
-            check_gradients(self._hooks.parameters, self._axes, self._tolerance)
+            check_gradients(self._hooks.parameters, self._axes, self._context.tolerance)
         if findings is not None:
             everyones = [finding for each in self._axes.world.gather(findings) for finding in each]
             if warning := warning_for(everyones):
                 self._warned.add(key)
                 warnings.warn(warning, stacklevel=3)
         return result
-
-    @property
-    def _tolerance(self) -> float:
-        return rounding(self._dtypes, self._axes.device)
 
     def _mean(self, loss_fn: LossFn, batch: Batch, watch: bool, findings: list[Finding] | None) -> None:
         trace: LossTrace | None = None
@@ -139,7 +138,8 @@ class Trainer:
             loss = self._take(result, "combine", 1 / self._axes.data.size, watch)
             return loss if loss is None or idle is None else loss + idle
 
-        self._sync.run(forward, train=True, is_last=True)
+        with self._buffers.watched(by_value=False):
+            self._sync.run(forward, train=True, is_last=True)
 
     def _combine_and_replay(self, fn: LossFn, batch: Batch, watch: bool, combine: Combine, seed: int) -> None:
         """Three passes, so that no more than a microbatch's activations are ever kept."""
@@ -179,7 +179,7 @@ class Trainer:
             if not microbatch.weight:
                 return _weighted_sum(result, None)
             own = rows.rows_of(microbatch.index)
-            if watch and not agree(result, [each[own] for each in rows.tensors], self._tolerance):
+            if watch and not agree(result, [each[own] for each in rows.tensors], self._context.tolerance):
                 self._means.problem = (
                     "with combine=, loss_fn runs twice on each microbatch, and gave other rows the second "
                     "time; it must keep no state and use no random generator of its own"
@@ -191,7 +191,8 @@ class Trainer:
             )
 
         rng.set_state(before, axes.device)
-        self._schedule.run(Task(key_of(fn), run, finish, train=True), batch.microbatches, batch.passes)
+        with self._buffers.watched(by_value=watch):
+            self._schedule.run(Task(key_of(fn), run, finish, train=True), batch.microbatches, batch.passes)
         rng.set_state(after, axes.device)
 
     def _take(self, result: Any, name: str, share: float, watch: bool) -> Tensor | None:
@@ -201,12 +202,15 @@ class Trainer:
         except ConfigError as error:
             self._means.problem = str(error)
             return None
-        if watch and share and self._axes.tensor.size > 1:
-            first, *others = self._axes.tensor.gather(loss.detach().cpu())
-            if not all(agree(first, other, self._tolerance) for other in others):
-                self._means.problem = (
-                    f"the loss differs between tensor ranks, so it uses split activations. {FIX}"
-                )
+        # Every replica gives a parameter that only `combine` uses the same gradient.
+        if watch and (self._axes.pipeline.size > 1 or (name == "loss_fn" and self._axes.data.size > 1)):
+            note_parameters_of(loss)
+        if (
+            watch
+            and share
+            and (problem := uses_split_activations(loss, self._axes.tensor, self._context.tolerance))
+        ):
+            self._means.problem = problem
         self._means.add(share, loss, metrics)
         return loss
 

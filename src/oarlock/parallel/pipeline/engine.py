@@ -107,7 +107,9 @@ class Pipeline:
                 lazy.running(visitor),
                 self.interceptor.visiting(visitor),
             ):
-                return forward()
+                result = forward()
+            self._share_buffers()
+            return result
         finally:
             self._p2p.flush()
             for block, before in zip(self.blocks, draws, strict=True):
@@ -189,6 +191,11 @@ class Pipeline:
         else:
             (failed, changes), _ = self._p2p.receive(last)
         stage.flags.end(changes)
+        self._share_buffers()
+        return failed
+
+    def _share_buffers(self) -> None:
+        stage = self._stage
         written = [index for index, slot in enumerate(stage.saved_buffers) if slot in stage.written_buffers]
         values = [stage.saved_buffers[index].value.clone() for index in written]
         stage.written_buffers.clear()
@@ -204,4 +211,3 @@ class Pipeline:
                 else:
                     slot.value = tensor
         self._p2p.flush()
-        return failed

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from oarlock.errors import ConfigError
+from oarlock.parallel.buffers import Snapshot
 from oarlock.parallel.pipeline.blocks import Block
 from oarlock.parallel.pipeline.dependencies import Interior
 from oarlock.parallel.pipeline.p2p import P2P
@@ -34,11 +35,12 @@ class Lockstep:
         if block.plan.stage is None:
             return forward(*args, **kwargs)
         if block.plan.stage == self._stage.index:
-            self.defers = False
+            self.defers, buffers = False, Snapshot(self._stage.saved_buffers, by_value=False)
             try:
                 return self._run(block, forward, args, kwargs)
             finally:
                 self.defers = True
+                self._stage.written_buffers.update(buffers.changed())
         (structure, has_effects), tensors = self._p2p.receive(block.plan.stage)
         if has_effects:
             # A key-value cache, say, must have the shapes here that it has there.

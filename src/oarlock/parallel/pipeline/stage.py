@@ -20,6 +20,7 @@ from oarlock.parallel import lazy
 from oarlock.parallel.buffers import Snapshot, protected
 from oarlock.parallel.context import ForwardContext
 from oarlock.parallel.microbatch import Microbatch
+from oarlock.parallel.parameters import autograd_nodes
 from oarlock.parallel.pipeline.blocks import Block, Interceptor
 from oarlock.parallel.pipeline.dependencies import Call, Interior, Output, Route
 from oarlock.parallel.pipeline.flags import Flags
@@ -263,11 +264,7 @@ UNREPEATABLE = (
 
 def _can_run_twice(roots: list[Tensor]) -> bool:
     """PyTorch's own operations can. A custom one, such as a fused kernel, may use up what it saved."""
-    pending, seen = [root.grad_fn for root in roots], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
-                return False
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return True
+    return not any(
+        isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
+        for node in autograd_nodes(roots)
+    )

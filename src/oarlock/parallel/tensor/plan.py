@@ -60,7 +60,7 @@ class TensorPlan:
     summed: tuple[str, ...] = ()
     """Modules that stay replicated but work on split activations, such as a norm for each head."""
     regions: tuple[str, ...] = ()
-    """The smallest modules that hold both a column-wise layer and a row-wise one, and layers of unknown code."""
+    """The smallest modules that hold a column-wise and a row-wise layer, and layers of unknown code."""
 
     def split_dims(self) -> dict[str, int]:
         """By the names of parameters."""

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from oarlock._torch_compat.modules import in_backward
 from oarlock.errors import ConfigError
 from oarlock.parallel import lazy
-from oarlock.parallel.axes import Axes
+from oarlock.parallel.axes import Axes, Axis
 from oarlock.parallel.slots import local
 from oarlock.parallel.tensor.dry_run import dry_run
 from oarlock.parallel.tensor.layers import SplitLayers
@@ -105,6 +105,19 @@ class Region:
             self._layers.observers.pop()
             self._layers.unsplit = False
         return [(*found, torch.tensor(values, device="cpu")) for *found, values in seen], mode.draws
+
+
+def uses_split_activations(result: Any, axis: Axis, tolerance: float) -> str | None:
+    """A result must be the same on all tensor ranks."""
+    if axis.size == 1:
+        return None
+    first, *others = axis.gather([sample(tensor).cpu() for tensor in tree.tensors(result)])
+    if all(agree(first, other, tolerance) for other in others):
+        return None
+    return (
+        "the function's result differs between tensor ranks, so it uses activations of which each has a "
+        f"share, such as attention weights or a hooked layer's output. {FIX}"
+    )
 
 
 def check_gradients(parameters: Mapping[str, Tensor], axes: Axes, tolerance: float) -> None:
