@@ -11,8 +11,8 @@ from torch import nn
 
 import oarlock
 from oarlock import CheckpointError
-from oarlock.checkpoint import ranks
 from oarlock.cli.main import main
+from oarlock.system import progress
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 LAYOUTS = {
@@ -268,9 +268,9 @@ def test_only_a_long_load_shows_progress_and_only_on_rank_0(tmp_path, capsys):
     def load(world):
         module = nn.Linear(1000, 1000)
         oarlock.save(tmp_path, oarlock.parallelize(module))
-        ranks._PROGRESS_SECONDS = 1000
+        progress._SECONDS = 1000
         oarlock.load(tmp_path, module)
-        ranks._PROGRESS_SECONDS = 0
+        progress._SECONDS = 0
         oarlock.load(tmp_path, module)
 
     oarlock.spawn(load, 2, timeout=60)

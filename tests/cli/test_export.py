@@ -1,10 +1,16 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 from support.training import Holder, Net, assert_identical
 
 import oarlock
+from oarlock.checkpoint import format
 from oarlock.cli.main import main
+from oarlock.parallel.pretrained.description import Description
+from oarlock.system import progress
 
 
 @pytest.mark.heavy
@@ -39,7 +45,8 @@ def test_a_model_trained_under_pipeline_and_fsdp_loads_with_from_pretrained(tmp_
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-def test_the_file_has_the_modules_own_keys_and_damage_is_told(tmp_path, capsys):
+def test_the_file_has_the_modules_own_keys_and_damage_is_told(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS", 0)
     first, second = Net(), Net(width=3)
     with oarlock.init():
         oarlock.save(tmp_path, first, second)
@@ -54,7 +61,7 @@ def test_the_file_has_the_modules_own_keys_and_damage_is_told(tmp_path, capsys):
     assert out.stat().st_mode == (tmp_path / "oarlock-000001" / "manifest.json").stat().st_mode
     printed = capsys.readouterr()
     assert "oarlock-000002/rank-00000.bin has 0 bytes" in printed.err
-    assert "exporting" in printed.err
+    assert f"writing {out}: 0 of 0 MB" in printed.err
     assert "oarlock-000001" in printed.out
 
 
@@ -64,18 +71,63 @@ def test_the_file_has_the_modules_own_keys_and_damage_is_told(tmp_path, capsys):
         ("absent", "out.safetensors", "there is no checkpoint in"),
         ("holder", "out.safetensors", "has no model, only: Holder"),
         ("net", "file/out.safetensors", "cannot write"),
+        ("net", "file/folder", "cannot write"),
+        ("frozen", "folder", "lacks 1 tensors that the folder needs, such as blocks.1.up.bias"),
     ],
 )
 def test_a_failure_is_one_line(tmp_path, capsys, source, out, message):
     with oarlock.init():
         oarlock.save(tmp_path / "holder", Holder())
         oarlock.save(tmp_path / "net", Net())
+        oarlock.save(tmp_path / "frozen", Net(), trainable_only=True)
     (tmp_path / "file").touch()
     assert main(["export", str(tmp_path / source), str(tmp_path / out)]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_folder_is_no_output(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["folder.safetensors"], "is a folder; name a file"),
+        (["model.pt"], "must be a folder, or end in .safetensors"),
+        (["model.safetensors", "--max-shard-size", "1GB"], "is one file"),
+        (["folder", "--dtype", "int8"], "invalid choice"),
+    ],
+)
+def test_what_cannot_be_written_is_a_usage_error(tmp_path, capsys, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder.safetensors").mkdir()
     with pytest.raises(SystemExit, match="2"):
-        main(["export", str(tmp_path), str(tmp_path)])
-    assert "is a folder; name a file" in capsys.readouterr().err
+        main(["export", "checkpoints", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_a_released_checkpoint_gives_the_weights_and_says_that_it_has_no_config(tmp_path, capsys):
+    released = str(Path(__file__).parents[1] / "checkpoint" / "version-1-pipeline")
+    assert main(["export", released, str(tmp_path / "whole.safetensors")]) == 0
+    assert main(["export", released, str(tmp_path / "half.safetensors"), "--dtype", "bf16"]) == 0
+    assert "no config" not in capsys.readouterr().err
+    assert main(["export", released, str(tmp_path / "out"), "--max-shard-size", "200"]) == 0
+    assert "has no config" in capsys.readouterr().err
+
+    whole = load_file(tmp_path / "whole.safetensors")
+    places = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())["weight_map"]
+    sharded = {key: load_file(tmp_path / "out" / file)[key] for key, file in places.items()}
+    assert len({*places.values()}) > 1
+    assert_identical(sharded, {key: whole[key] for key in sharded})
+    for key in whole.keys() - sharded.keys():  # tied
+        assert any(torch.equal(whole[key], each) for each in sharded.values())
+    halved = {key: each.bfloat16() if each.is_floating_point() else each for key, each in whole.items()}
+    assert_identical(load_file(tmp_path / "half.safetensors"), halved)
+
+
+def test_a_manifest_cannot_name_a_file_outside_the_folder(tmp_path, capsys):
+    with oarlock.init():
+        checkpoint = oarlock.save(tmp_path / "saved", Net())
+    file = checkpoint / "manifest.json"
+    manifest = format.loads(file.read_bytes(), checkpoint)
+    manifest.objects["model"].pretrained = Description({"../config.json": "{}"})
+    file.write_bytes(format.dumps(manifest))
+    assert main(["export", str(checkpoint), str(tmp_path / "out")]) == 1
+    assert "'../config.json' is no name" in capsys.readouterr().err
+    assert [each.name for each in tmp_path.iterdir()] == ["saved"]

@@ -1,4 +1,4 @@
-"""A checkpoint's weights as one ordinary safetensors file."""
+"""A checkpoint's weights as a folder for `from_pretrained`, or as one safetensors file."""
 
 import os
 import warnings
@@ -6,59 +6,132 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from torch import Tensor
 
 from oarlock.checkpoint import values
+from oarlock.checkpoint.format import StoredObject
 from oarlock.checkpoint.loading import open_newest
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.state import SavedState
+from oarlock.checkpoint.storage import CheckpointReader
 from oarlock.checkpoint.tensors import TensorsToLoad
+from oarlock.config.tables import excerpt
 from oarlock.errors import CheckpointError
+from oarlock.parallel.pretrained.description import Description, weights_alone
+from oarlock.parallel.pretrained.folder import DEFAULT_SHARD_SIZE, FolderWriter, converted, shard_bytes
+from oarlock.parallel.pretrained.shard import Shard
+
+Progress = Callable[[int], Callable[[int], None]]
+"""Is given the bytes to write, and returns what to call with each count of them."""
 
 
-def export(path: Path, out: Path, model: str, report: Callable[[int, int], None]) -> tuple[Path, int]:
-    """Writes the weights of `model`, and calls `report` with the bytes read and to read.
-
-    Returns the checkpoint that it used, and how many tensors it wrote.
-    """
+def export(
+    path: Path,
+    out: Path,
+    model: str,
+    progress: Progress,
+    dtype: torch.dtype | None = None,
+    max_shard_size: str | None = None,
+) -> tuple[Path, int]:
+    """Writes the weights of `model`. Returns the checkpoint that it used, and how many tensors it wrote."""
+    limit = shard_bytes(DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size)
     with open_newest(path, Ranks(0, 1, f"read {path}"), {}) as reader:
         if reader is None:
             raise CheckpointError(f"there is no checkpoint in {path}")
-        checkpoint, objects = reader.path, reader.manifest.objects
+        objects = reader.manifest.objects
         if model not in objects:
-            raise CheckpointError(f"{checkpoint} has no {model}, only: {', '.join(objects)}")
-        incoming = TensorsToLoad(reader, torch.device("cpu"))
-        nodes = values.entries(SavedState(objects[model], None).joined())
-        stored = [[key, node] for key, node in nodes.items() if not values.is_frozen(node)]
-        if len(stored) < len(nodes):
-            left_out = len(nodes) - len(stored)
-            warnings.warn(
-                f"saved with trainable_only=True, so {left_out} frozen tensors are absent", stacklevel=1
-            )
+            raise CheckpointError(f"{reader.path} has no {model}, only: {', '.join(objects)}")
+        weights = _Weights(reader, objects[model])
         try:
-            # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
-            state = incoming.decode(values.mapping(stored))
-            done, total = 0, sum(read.box.nbytes for read in incoming.reads)
-            for read in incoming.reads:
-                read.run(reader)
-                done += read.box.nbytes
-                report(done, total)
+            if out.suffix == ".safetensors":
+                return reader.path, _write_file(weights, out, dtype, progress)
+            writer = FolderWriter(out, _description(weights, objects[model]), weights.empty, dtype, limit)
+            _write_folder(weights, writer, progress)
+            return reader.path, writer.count
         except OSError as error:
-            raise CheckpointError(f"cannot read {checkpoint}: {error}") from error
-    weights = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+            raise CheckpointError(f"cannot write {out}: {error}") from error
 
+
+class _Weights:
+    """A stored model's tensors, read one at a time."""
+
+    def __init__(self, reader: CheckpointReader, stored: StoredObject) -> None:
+        self._reader = reader
+        self._nodes = values.entries(SavedState(stored, None).joined())
+        self.frozen = {key for key, node in self._nodes.items() if values.is_frozen(node)}
+        self.empty: dict[str, Tensor] = {}
+        """A meta tensor for each key."""
+        self.aliases: dict[str, str] = {}
+        first: dict[str, str] = {}
+        for key, node in self._nodes.items():
+            kind = node.get("type") if isinstance(node, dict) else None
+            if kind == "scalar":
+                self.empty[key] = self.read(key).to("meta")
+            elif kind == "tensor":
+                tensor = reader.manifest.tensors[node["name"]]
+                dtype = values.dtype_named(tensor.dtype)
+                self.empty[key] = torch.empty(tensor.shape, dtype=dtype, device="meta")
+                if first.setdefault(node["name"], key) != key:
+                    self.aliases[key] = first[node["name"]]
+            elif key not in self.frozen:
+                warnings.warn(f"safetensors holds only tensors, so {excerpt(key)} is left out", stacklevel=1)
+
+    def read(self, key: str) -> Tensor:
+        incoming = TensorsToLoad(self._reader, torch.device("cpu"))
+        try:
+            tensor: Tensor = incoming.decode(self._nodes[key])
+            for read in incoming.reads:
+                read.run(self._reader)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self._reader.path}: {error}") from error
+        return tensor
+
+
+def _description(weights: _Weights, stored: StoredObject) -> Description:
+    description = stored.pretrained or weights_alone([*weights.empty, *weights.frozen], weights.aliases)
+    if absent := weights.frozen & {key for keys in description.keys.values() for key in keys.values()}:
+        raise CheckpointError(
+            f"it was saved with trainable_only=True, and lacks {len(absent)} tensors that the folder needs, "
+            f"such as {excerpt(min(absent), 300)}; load it over its base and call model.save_pretrained, or "
+            "name a .safetensors file to get the rest"
+        )
+    if stored.pretrained is None:
+        warnings.warn(
+            "the checkpoint has no config, so these are the weights alone, under the module's own keys. For "
+            "a model of transformers or peft, load it and call model.save_pretrained.",
+            stacklevel=1,
+        )
+    return description
+
+
+def _write_folder(weights: _Weights, writer: FolderWriter, progress: Progress) -> None:
+    try:
+        writer.begin()
+        advance = progress(writer.size)
+        for index, step in enumerate(writer.steps):
+            writer.write(index, {key: weights.read(key) for key in step.sources}, advance)
+        writer.commit()
+    finally:
+        writer.discard()
+
+
+def _write_file(weights: _Weights, out: Path, dtype: torch.dtype | None, progress: Progress) -> int:
+    if weights.frozen:
+        warnings.warn(
+            f"saved with trainable_only=True, so {len(weights.frozen)} frozen tensors are absent",
+            stacklevel=1,
+        )
+    # Each key of tied weights gets a copy, so that a strict load_state_dict accepts the file.
+    empty = {key: converted(tensor, dtype) for key, tensor in weights.empty.items()}
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(weights, partial, metadata={"format": "pt"})
-        partial.chmod(mode)  # safetensors makes the file private, whatever the umask.
+        shard = Shard(partial, empty)
+        advance = progress(sum(tensor.nbytes for tensor in empty.values()))
+        for key in empty:
+            shard.write(key, weights.read(key), advance)
         partial.replace(out)
-    except (OSError, KeyError, ValueError, SafetensorError) as error:
-        raise CheckpointError(f"cannot write {out}: {error}") from error
     finally:
         if partial.exists():
             partial.unlink()
-    return checkpoint, len(weights)
+    return len(empty)

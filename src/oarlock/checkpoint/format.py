@@ -11,6 +11,7 @@ from oarlock import __version__
 from oarlock.config import Runtime
 from oarlock.config.tables import excerpt
 from oarlock.errors import CheckpointError
+from oarlock.parallel.pretrained.description import Description
 
 VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -42,12 +43,14 @@ class StoredTensor(msgspec.Struct):
     chunks: list[StoredChunk]
 
 
-class StoredObject(msgspec.Struct):
+class StoredObject(msgspec.Struct, omit_defaults=True):
     type: str
     """The name of its class."""
     states: list[Any]
     """Each distinct state that a rank had, as `values.encode` writes it. Rank 0's is first."""
     state_of_rank: list[int]
+    pretrained: Description | None = None
+    """For a model of transformers or peft, what an export needs beside the tensors."""
 
 
 class StoredLayout(msgspec.Struct, frozen=True):

@@ -1,7 +1,5 @@
 """Steps that all ranks take together, so that one rank's error is every rank's and nobody is left waiting."""
 
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,8 +10,7 @@ import torch.distributed as dist
 
 from oarlock.errors import CheckpointError, OarlockError
 from oarlock.monitor.activity import waiting
-
-_PROGRESS_SECONDS = 5
+from oarlock.system.progress import progress
 
 Part = TypeVar("Part")
 Answer = TypeVar("Answer")
@@ -88,18 +85,7 @@ class Ranks:
 
     def progress(self, action: str, total: int) -> Callable[[int], None]:
         """Returns what to call with each count of bytes. On rank 0, it prints a line now and then."""
-        done, shown_at = 0, time.monotonic()
-
-        def advance(count: int) -> None:
-            nonlocal done, shown_at
-            done += count
-            if self.rank == 0 and (now := time.monotonic()) - shown_at >= _PROGRESS_SECONDS:
-                shown_at, share = now, " on rank 0" * (self.size > 1)
-                print(
-                    f"oarlock: {action}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB{share}", file=sys.stderr
-                )
-
-        return advance
+        return progress(action, total, " on rank 0" * (self.size > 1)) if self.rank == 0 else lambda _: None
 
     def _first_failure(self, parts: list[Any]) -> _StepError | None:
         failed = defaultdict(list)

@@ -13,17 +13,7 @@ from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.storage import CheckpointReader
 from oarlock.config.tables import excerpt
 from oarlock.errors import CheckpointError
-
-_DTYPES = {
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    "BF16": "bfloat16",
-    "BOOL": "bool",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-}
+from oarlock.parallel.pretrained.shard import DTYPES
 
 
 class _Index(msgspec.Struct):
@@ -72,6 +62,6 @@ def _describe(reader: CheckpointReader, files: list[str]) -> Manifest:
                 raise CheckpointError(f"{other} and {name} both have {excerpt(key)}; name one of the files")
             shape, start = entry["shape"], 8 + size + entry["data_offsets"][0]
             chunk = StoredChunk([0] * len(shape), shape, name, start)
-            tensors[key] = StoredTensor(_DTYPES.get(entry["dtype"], entry["dtype"]), shape, [chunk])
+            tensors[key] = StoredTensor(DTYPES.get(entry["dtype"], entry["dtype"]), shape, [chunk])
     state = values.mapping([[key, {"type": "tensor", "name": key}] for key in tensors])
     return Manifest(StoredLayout(0, 0, 0, 0), {}, {"model": StoredObject("Module", [state], [])}, tensors)

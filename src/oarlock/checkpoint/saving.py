@@ -17,7 +17,8 @@ from oarlock.checkpoint.ranks import Ranks
 from oarlock.checkpoint.rng import RngEntry
 from oarlock.checkpoint.tensors import TensorsToSave
 from oarlock.errors import CheckpointError
-from oarlock.world import current_world
+from oarlock.parallel.pretrained.description import Description, describe
+from oarlock.world import World, current_world
 
 
 def save(
@@ -47,7 +48,7 @@ def save(
         outgoing.checksums = frozen.checksums(ranks, lambda: frozen.parameters_of(objects))
     with torch.no_grad():
         name, mine = ranks.ask(
-            lambda: _offer(objects, outgoing, world.device), lambda offers: _assign(offers, manifest, folder)
+            lambda: _offer(objects, outgoing, world), lambda offers: _assign(offers, manifest, folder)
         )
         tensors = [shards.local_part(outgoing.tensors[name]) for name in mine]
     partial = folder / name
@@ -85,13 +86,16 @@ class _Offer(NamedTuple):
     states: dict[str, tuple[str, bytes]]
     """For each object, its type and its state as JSON."""
     shards: dict[str, shards.Shard]
+    descriptions: dict[str, Description | None]
+    """Of the models, from rank 0 alone."""
 
 
-def _offer(objects: tuple[Any, ...], outgoing: TensorsToSave, device: torch.device) -> _Offer:
+def _offer(objects: tuple[Any, ...], outgoing: TensorsToSave, world: World) -> _Offer:
     entries, models = entries_of(objects)
-    entries.append(RngEntry(models, device, set()))
+    entries.append(RngEntry(models, world.device, set()))
     states = {entry.name: (entry.type, msgspec.json.encode(entry.encode(outgoing))) for entry in entries}
-    return _Offer(states, shards.shards_of(outgoing.tensors))
+    described = {m.name: describe(m.state.module, m.state.shapes, m.state.aliases) for m in models}
+    return _Offer(states, shards.shards_of(outgoing.tensors), described if world.is_primary else {})
 
 
 def _assign(offers: list[_Offer], manifest: Manifest, folder: Path) -> list[tuple[str, list[str]]]:
@@ -103,7 +107,9 @@ def _assign(offers: list[_Offer], manifest: Manifest, folder: Path) -> list[tupl
     for name, (kind, _) in offers[0].states.items():
         distinct: dict[bytes, int] = {}
         indices = [distinct.setdefault(offer.states[name][1], len(distinct)) for offer in offers]
-        manifest.objects[name] = StoredObject(kind, [*map(msgspec.Raw, distinct)], indices)
+        manifest.objects[name] = StoredObject(
+            kind, [*map(msgspec.Raw, distinct)], indices, offers[0].descriptions.get(name)
+        )
     shares, manifest.tensors = shards.assign([offer.shards for offer in offers])
     name = storage.begin(folder)
     return [(name, share) for share in shares]

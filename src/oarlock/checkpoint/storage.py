@@ -5,7 +5,6 @@ is deleted. So whenever a job dies, what has the name is whole, and what has the
 """
 
 import contextlib
-import errno
 import fcntl
 import os
 import re
@@ -19,6 +18,7 @@ from oarlock.checkpoint import format
 from oarlock.checkpoint.format import MANIFEST_NAME, Damaged, Manifest, StoredFile, data_file_name
 from oarlock.checkpoint.ranks import Ranks
 from oarlock.errors import CheckpointError
+from oarlock.system.files import sync_folder
 
 _PARTIAL = ".partial"
 _NAME = re.compile(r"oarlock-([0-9]{6,})(\.partial)?")
@@ -52,7 +52,7 @@ def begin(folder: Path) -> str:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
-        _sync(path.parent)
+        sync_folder(path.parent)
     entries = _entries(folder)
     # Debris counts, so that a rank of a killed job that still writes cannot write into this checkpoint.
     name = f"oarlock-{_number(entries[0]) + 1 if entries else 1:06}{_PARTIAL}"
@@ -83,9 +83,9 @@ def commit(partial: Path, contents: Manifest) -> None:
     if absent := contents.files.keys() - os.listdir(partial):
         raise CheckpointError(f"cannot see {partial / min(absent)}; all ranks must save to one shared folder")
     write_file(partial / MANIFEST_NAME, [memoryview(format.dumps(contents))])
-    _sync(partial)
+    sync_folder(partial)
     partial.rename(partial.with_suffix(""))
-    _sync(partial.parent)
+    sync_folder(partial.parent)
 
 
 def identity(checkpoint: Path) -> Hashable:
@@ -208,16 +208,3 @@ def _entries(folder: Path) -> list[Path]:
 
 def _number(entry: Path) -> int:
     return int(entry.stem.removeprefix("oarlock-"))
-
-
-def _sync(folder: Path) -> None:
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # Some mounts cannot sync a folder, and a folder that we may write to need not be readable.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES):
-            raise

@@ -2,44 +2,67 @@
 
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from oarlock.cli.usage import Parser
+
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="oarlock export",
-        description="Write a checkpoint's weights as one safetensors file, under the module's own keys.",
+        description="Write a checkpoint's weights as a folder that from_pretrained loads, or as one file.",
     )
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a folder of checkpoints, or one")
-    parser.add_argument("out", type=Path, metavar="OUT.safetensors")
+    parser.add_argument(
+        "out",
+        type=Path,
+        metavar="FOLDER",
+        help="a name that ends in .safetensors gives one file, under the module's own keys",
+    )
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: _SHORT_DTYPES.get(name, name),
+        choices=["float16", "bfloat16", "float32", "float64"],
+        help="for floating-point tensors (as they were saved)",
+    )
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="of each file in the folder (5GB)")
     parser.add_argument("--model", type=int, default=1, metavar="N", help="which, if several were saved (1)")
     args = parser.parse_args(argv)
-    if args.out.is_dir():
-        parser.error(f"{args.out} is a folder; name a file, such as {args.out / 'model.safetensors'}")
-    if args.out.suffix != ".safetensors":
-        parser.error(f"{args.out} must end in .safetensors")
+    if args.out.suffix == ".safetensors":
+        if args.out.is_dir():
+            parser.error(f"{args.out} is a folder; name a file, such as {args.out / 'model.safetensors'}")
+        if args.max_shard_size is not None:
+            parser.error(f"{args.out} is one file; for --max-shard-size, name a folder")
+    elif args.out.is_file() or (args.out.suffix in (".bin", ".pt", ".pth") and not args.out.is_dir()):
+        parser.error(f"{args.out} must be a folder, or end in .safetensors")
 
+    import torch
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress
 
     from oarlock.checkpoint.export import export
+    from oarlock.system.progress import progress as lines
 
-    progress = Progress("{task.description}", BarColumn(), DownloadColumn(), console=Console(stderr=True))
-    task = progress.add_task("exporting", total=None)
+    bar = Progress("{task.description}", BarColumn(), DownloadColumn(), console=Console(stderr=True))
 
-    def report(done: int, total: int) -> None:
-        progress.start()  # only now, so that a refusal comes without a bar
-        progress.update(task, completed=done, total=total)
+    def progress(total: int) -> Callable[[int], None]:
+        if not bar.console.is_terminal:  # where the bar would show only at the end
+            return lines(f"writing {args.out}", total)
+        bar.start()  # only now, so that a refusal comes without a bar
+        return partial(bar.advance, bar.add_task("exporting", total=total))
 
     model = "model" if args.model == 1 else f"model {args.model}"
+    dtype = args.dtype and getattr(torch, args.dtype)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"oarlock export: {message}", file=sys.stderr)
         try:
-            checkpoint, count = export(args.checkpoint, args.out, model, report)
+            checkpoint, count = export(args.checkpoint, args.out, model, progress, dtype, args.max_shard_size)
         finally:
-            if progress.live.is_started:
-                progress.stop()
+            if bar.live.is_started:
+                bar.stop()
     print(f"wrote {count} tensors from {checkpoint} to {args.out}")
     return 0

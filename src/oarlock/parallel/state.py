@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from oarlock._torch_compat.modules import uncompiled_key
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.context import RngState
 from oarlock.parallel.pipeline.p2p import P2P
-from oarlock.parallel.slots import gathered
+from oarlock.parallel.slots import local, own_part
 from oarlock.world.tree import flatten, unflatten
 
 
@@ -74,28 +74,83 @@ def state_of(model: Parallel | nn.Module) -> ModelState:
     return ModelState(module, parameters, held, shapes, _aliases(entries), rng)
 
 
-@torch.no_grad()
+class _Box(NamedTuple):
+    """Where a rank's part lies in the whole, row-major tensor."""
+
+    start: int
+    shape: tuple[int, ...]
+
+
+class StateGatherer:
+    """Brings entries of the state dict to rank 0. The other ranks only send the parts that they hold."""
+
+    def __init__(self, module: nn.Module, axes: Axes) -> None:
+        self._entries = _entries(module)
+        self._world = axes.world
+        self._p2p = P2P(axes.world)
+        self.keys = list(self._entries)
+        self.aliases = _aliases(self._entries)
+        held = {
+            key: (_box(value), (value.shape, value.dtype) if isinstance(value, Tensor) else None)
+            for key, value in self._entries.items()
+            if not _is_elsewhere(value)
+        }
+        # Of the ranks that hold the same part, the lowest sends it.
+        self._senders: dict[str, dict[_Box | None, int]] = {key: {} for key in self.keys}
+        forms: dict[str, Any] = {}
+        for rank, theirs in enumerate(axes.world.gather(held)):
+            for key, (box, form) in theirs.items():
+                self._senders[key].setdefault(box, rank)
+                forms.setdefault(key, form)
+        self.shapes: dict[str, tuple[torch.Size, torch.dtype]] = {
+            key: forms[key] for key in self.keys if forms[key]
+        }
+        """For every entry that is a tensor."""
+
+    @torch.no_grad()
+    def fetch(self, key: str) -> Any:
+        """Every rank calls it. Rank 0 gets the value, which may be its live one, and the others None."""
+        senders = self._senders[key]
+        senders = {None: senders[None]} if None in senders else senders
+        value = self._entries[key]
+        value = local(value) if isinstance(value, Tensor) else value
+        if self._world.index:
+            if self._world.index in senders.values():
+                self._p2p.send(0, *flatten(value))
+                self._p2p.flush()
+            return None
+
+        def part_of(rank: int) -> Any:
+            return unflatten(*self._p2p.receive(rank)) if rank else value
+
+        if len(senders) == 1:
+            return part_of(*senders.values())
+        shape, dtype = self.shapes[key]
+        whole = torch.empty(shape, dtype=dtype, device="cpu")
+        for box, rank in senders.items():
+            assert box
+            if (part := part_of(rank)).numel():
+                whole.as_strided(box.shape, whole.stride(), box.start).copy_(part)
+            del part
+        return whole
+
+
 def gather_state(module: nn.Module, axes: Axes) -> dict[str, Any]:
-    """Brings the entries to rank 0 one by one, so that no other rank holds more than one of them in full."""
-    entries = _entries(module)
-    holdings = axes.pipeline.gather({key for key, value in entries.items() if not _is_elsewhere(value)})
-    collects = axes.data.index == axes.tensor.index == 0
-    p2p = P2P(axes.pipeline)
-    aliases, copies = _aliases(entries), {}
-    for key, value in entries.items():
-        if key in aliases:
-            continue
-        stage = next(stage for stage, keys in enumerate(holdings) if key in keys)
-        if stage == axes.pipeline.index:
-            structure, tensors = flatten(gathered(value) if isinstance(value, DTensor) else value)
-            if collects and stage:
-                p2p.send(0, structure, tensors)
-        elif axes.world.index == 0:
-            structure, tensors = p2p.receive(stage)
-        if axes.world.index == 0:
+    """Copies on the CPU of rank 0. Tied keys share theirs."""
+    state, copies = StateGatherer(module, axes), {}
+    for key in state.keys:
+        if key not in state.aliases:
+            structure, tensors = flatten(state.fetch(key))
             copies[key] = unflatten(structure, [each.detach().to("cpu", copy=True) for each in tensors])
-    p2p.flush()
-    return {key: copies[aliases.get(key, key)] for key in entries} if axes.world.index == 0 else {}
+    return {key: copies[state.aliases.get(key, key)] for key in state.keys} if axes.world.index == 0 else {}
+
+
+def _box(value: Any) -> _Box | None:
+    """None for a value that this rank holds whole."""
+    if not isinstance(value, DTensor):
+        return None
+    part = own_part(value, torch.empty(value.shape, device="meta"))
+    return _Box(int(part.storage_offset()), tuple(part.shape))
 
 
 def _aliases(entries: dict[str, Any]) -> dict[str, str]:
