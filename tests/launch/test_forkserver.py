@@ -27,6 +27,8 @@ STOP_AT_RESTART = "import os as _os; _os.execvpe = lambda *_: _os._exit(9)\n"
         ("def main():\n    import torch\nimport os\nos.putenv('OMP_NUM_THREADS', '2')\nmain()", True),
         ("import package.threads\nimport torch", True),
         ("from package import relay\nimport torch", True),
+        ("import oarlock\nimport package.threads\nimport torch", True),
+        ("from oarlock import OarlockError\nimport package.threads\nimport torch", True),
         ("import os, torch\nos.environ['TORCHINDUCTOR_MAX_AUTOTUNE'] = '1'", True),
         ("import os, torch\nos.environ['OMP_NUM_THREADS'] = '4'", False),
         ("import torch\nimport package.threads", False),

@@ -87,11 +87,13 @@ def recheck_at_torch_import() -> None:
         importer = globals.get("__name__", "") if isinstance(globals, dict) else ""
         # If PyTorch's code is running, the script got hold of it some other way, and it is too late.
         is_late = importer.partition(".")[0] == "torch" or os.getpid() != pid
-        is_torch = not level and name.partition(".")[0] in ("torch", "oarlock")
-        if _fork and (is_late or (is_torch and not importer.startswith("oarlock.launch."))):
-            _fork = None
-            if builtins.__import__ is checked_import:
-                builtins.__import__ = real_import
+        package = "" if level or importer.startswith("oarlock.launch.") else name.partition(".")[0]
+        if _fork and (is_late or package in ("torch", "oarlock")):
+            # `import oarlock` need not import torch, so the script may still set a variable after it.
+            if is_late or package == "torch":
+                _fork = None
+                if builtins.__import__ is checked_import:
+                    builtins.__import__ = real_import
             if not is_late and not preloaded.can_fork(os.environ):
                 print(
                     f"oarlock: the script set {preloaded.changed_variables(os.environ)[0]} before importing "
