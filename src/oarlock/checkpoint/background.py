@@ -104,7 +104,11 @@ class Session:
         self._written.clear()
         # A daemon, so that a frozen peer cannot keep a failed rank from leaving.
         self.writer = threading.Thread(target=run, name="checkpoint writer", daemon=True)
-        self.writer.start()
+        try:
+            self.writer.start()
+        except RuntimeError:  # No thread is to be had, and the other ranks are counting on this one's part.
+            self.writer = None
+            run()
 
     def wait(self) -> None:
         """Until the save in the background is over. Raises its error."""
