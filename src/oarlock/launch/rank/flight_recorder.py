@@ -188,7 +188,7 @@ class FlightRecorder:
         """Gloo's `isend` and `irecv` leave no record, so all that shows is a thread inside `wait()`."""
         if not self._gloo_groups or activity.with_declared(activity.waits()) or not _is_in_native_wait(frame):
             return []
-        wait = self._wait(GLOO, self._world, "wait(an isend or irecv)", thread=self._main, sequence=None)
+        wait = self._wait(GLOO, self._world, "Work.wait()", thread=self._main, sequence=None)
         cpu_time = thread_cpu_time(self._main or 0)
         if not (cpu_time and wait.missing):
             return []
