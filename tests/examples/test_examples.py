@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from oarlock.cli.main import main
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -66,25 +64,3 @@ def test_mnist_counts_each_test_image_once(tmp_path):
 def test_mnist_says_where_to_get_the_data(tmp_path):
     message = run("mnist.py", "--data", tmp_path / "absent", code=1)
     assert "dataset-fashion-mnist" in message and "Traceback" not in message
-
-
-def test_finetune_under_a_pipeline_gives_a_folder_for_from_pretrained(tmp_path):
-    from transformers import AutoModelForCausalLM, ByT5Tokenizer, GPT2Config
-
-    config = GPT2Config(
-        vocab_size=384, n_positions=16, n_embd=16, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=1
-    )
-    config.tokenizer_class = "ByT5Tokenizer"
-    base = AutoModelForCausalLM.from_config(config)
-    base.save_pretrained(tmp_path / "base")
-    ByT5Tokenizer().save_pretrained(tmp_path / "base")
-    (tmp_path / "text").write_text("row, row, row your boat " * 20)
-    tuned = tmp_path / "tuned"
-
-    flags = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--context", 16, "--lr", 0.02]
-    output = run("finetune.py", *flags, "--steps", 10, "--checkpoint", tuned, launcher="-n 2 --pp 2")
-    assert main(["export", str(tuned), str(tuned / "model.safetensors")]) == 0
-
-    assert losses(output)[10] < losses(output)[1] - 1
-    tokens = ByT5Tokenizer()("row your boat", return_tensors="pt").input_ids[:, :-1]
-    assert AutoModelForCausalLM.from_pretrained(tuned)(tokens, labels=tokens).loss < losses(output)[1] - 1

@@ -14,10 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from oarlock._torch_compat.dispatch import no_torch_function
 from oarlock.errors import ConfigError
+from oarlock.parallel.lazy import LazyTensor
 from oarlock.parallel.slots import Slot, swapped
 
 
 class _LocalView(Tensor):
+    __slots__ = ()
     __torch_function__ = no_torch_function
 
     def requires_grad_(self, mode: bool = True) -> Self:
@@ -39,6 +41,11 @@ class _LocalView(Tensor):
             super().__setattr__(name, value)
 
 
+class _LazyLocalView(LazyTensor, _LocalView):
+    __slots__ = ()
+
+
+_VIEWS: dict[type, type] = {Tensor: _LocalView, LazyTensor: _LazyLocalView}
 # By id, since a view shares its attributes with the parameter.
 _viewed: dict[int, tuple[object, Slot, DTensor]] = {}
 
@@ -73,7 +80,7 @@ def _view(slot: Slot, parameter: DTensor) -> Tensor:
     if view.grad_fn is not None and _is_replicated(parameter):
         # The terms of a sum get one and the same gradient, which autograd cannot see inside a DTensor.
         view.register_hook(torch.clone)
-    if type(view) is Tensor:
-        view.__dict__, view.__class__, key = vars(parameter), _LocalView, id(view)
+    if type(view) in _VIEWS:
+        view.__dict__, view.__class__, key = vars(parameter), _VIEWS[type(view)], id(view)
         _viewed[key] = ref(view, lambda _: _viewed.pop(key, None)), slot, parameter
     return view

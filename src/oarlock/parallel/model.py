@@ -1,6 +1,7 @@
 """`parallelize`, and the model that it returns: one interface to every layout."""
 
 import copy
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from oarlock.data.rows import Microbatches, count_rows
 from oarlock.errors import ConfigError
-from oarlock.parallel import grad_norm
+from oarlock.parallel import grad_norm, pretrained
 from oarlock.parallel.apply import Applied, apply
 from oarlock.parallel.axes import Axes
 from oarlock.parallel.blocks import BlockNames
@@ -175,6 +176,18 @@ class ParallelModel:
     def full_state_dict(self) -> dict[str, Any]:
         """Copies on the CPU, under the module's own keys, on rank 0. The other ranks get an empty dict."""
         return gather_state(self.module, self._axes)
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "5GB",
+    ) -> None:
+        """Writes what `from_pretrained` loads, a tensor at a time. Every rank calls it."""
+        pretrained.save_pretrained(
+            self.module, self._axes, folder, dtype=dtype, max_shard_size=max_shard_size
+        )
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """What this rank's optimizer should update."""
