@@ -7,15 +7,16 @@ they cannot be fetched, using it raises. It works below autograd, so gradients f
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from operator import itemgetter
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from oarlock._torch_compat.dispatch import make_wrapper, named_arguments, no_torch_function, without_dispatch
 from oarlock.errors import ConfigError
+from oarlock.parallel.shapes import Form, predict
 from oarlock.world import tree
 
 _aten = torch.ops.aten
@@ -124,7 +125,7 @@ def remote(
 ) -> Tensor:
     """Stands for a tensor of another stage. `fetched` is called only after `require` has seen the source."""
     origins = frozenset([_current] if _current and not is_parameter else [])
-    form = _Form.of(like)
+    form = Form.of(like)
     node = _Node(lambda: form.arrange(fetched()), frozenset([source]), origins)
     node.parameter = str(source) if is_parameter else None
     return _wrap(form, device, node)
@@ -134,7 +135,7 @@ def lazily(fn: Callable[[Tensor], Tensor], tensor: Tensor, shape: Sequence[int])
     """`fn(tensor)`, for a function with a contiguous result that is not made of operators alone."""
     if not isinstance(tensor, LazyTensor) or not is_deferring():
         return fn(tensor)
-    form = _Form.of(torch.empty(shape, dtype=tensor.dtype, device="meta"))
+    form = Form.of(torch.empty(shape, dtype=tensor.dtype, device="meta"))
     deferred: Tensor = _defer(fn, (tensor,), {}, form, tensor.device)
     return deferred
 
@@ -169,26 +170,6 @@ class _Hide(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-class _Form(NamedTuple):
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Form":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
-
-    def meta(self) -> Tensor:
-        return torch.empty(2**50, dtype=self.dtype, device="meta").as_strided(*self[:3])
-
-    def arrange(self, tensor: Tensor) -> Tensor:
-        """A kernel may choose other strides than were predicted, and views were taken by the prediction."""
-        if tensor.stride() == self.stride and tensor.dtype == self.dtype:
-            return tensor
-        return tensor.new_empty_strided(self.shape, self.stride, dtype=self.dtype).copy_(tensor)
 
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -236,12 +217,12 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _hide(tensor: Tensor) -> Any:
-    form = _Form.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    form = Form.of(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
     return _defer(lambda value: value, (tensor,), {}, form, tensor.device)
 
 
 def _try_to_defer(op: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
-    if (forms := _predict(op, args, kwargs)) is None:
+    if (forms := predict(op, args, kwargs)) is None:
         return None
     if not written:
         device = (
@@ -290,7 +271,7 @@ def _defer(
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             return fn(*values, **options)
 
-    def wrap(form: _Form | None, pick: Callable[[Any], Tensor]) -> Tensor | None:
+    def wrap(form: Form | None, pick: Callable[[Any], Tensor]) -> Tensor | None:
         if form is None:
             return None
         return _wrap(
@@ -306,12 +287,12 @@ class _Value:
 
 
 def _views(op: Any, base: LazyTensor, args: Any, kwargs: dict[str, Any]) -> Any:
-    if tree.tensors(args) or (forms := _predict(op, (base, *args), kwargs)) is None:
+    if tree.tensors(args) or (forms := predict(op, (base, *args), kwargs)) is None:
         return None
     parent = base.node
     parent.root.has_views = True
 
-    def wrap(form: _Form, pick: Callable[[Any], Tensor]) -> Tensor:
+    def wrap(form: Form, pick: Callable[[Any], Tensor]) -> Tensor:
         def view(tensor: Tensor) -> Tensor:
             return pick(op(tensor, *args, **kwargs))
 
@@ -335,46 +316,12 @@ def _reshape_in_place(op: Any, tensor: LazyTensor, args: Any, kwargs: dict[str, 
 
 
 def _each_output(forms: Any, wrap: Callable[[Any, Callable[[Any], Tensor]], Any]) -> Any:
-    if isinstance(forms, _Form):
+    if isinstance(forms, Form):
         return wrap(forms, lambda result: result)
     return type(forms)(wrap(form, itemgetter(index)) for index, form in enumerate(forms))
 
 
-def _predict(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The forms of an operator's results. None if they depend on values."""
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return _Form.of(value)
-        # The type keeps 1 and 1.0 apart, which give different dtypes.
-        return (list, *map(describe, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-    if any(tensor.layout != torch.strided for tensor in tree.tensors(args)):
-        return None
-    return _predicted(op, describe(args), tuple((key, describe(value)) for key, value in kwargs.items()))
-
-
-@lru_cache(maxsize=4096)
-def _predicted(op: Any, args: Any, kwargs: Any) -> Any:
-    def rebuild(described: Any) -> Any:
-        if isinstance(described, _Form):
-            return described.meta()
-        if described[0] is list:
-            return [rebuild(item) for item in described[1:]]
-        return torch.device("meta") if described[0] is torch.device else described[1]
-
-    try:
-        result = op(*rebuild(args), **{key: rebuild(value) for key, value in kwargs})
-    except Exception:  # Meta kernels refuse in many ways. The real kernel then runs, and has the last word.
-        return None
-    if isinstance(result, Tensor):
-        return _Form.of(result)
-    if isinstance(result, tuple | list) and all(isinstance(each, Tensor | None) for each in result):
-        return type(result)(None if each is None else _Form.of(each) for each in result)
-    return None
-
-
-def _wrap(form: _Form, device: torch.device, node: _Node) -> LazyTensor:
+def _wrap(form: Form, device: torch.device, node: _Node) -> LazyTensor:
     tensor = make_wrapper(LazyTensor, form.meta(), device)
     tensor.node = node
     return tensor

@@ -56,7 +56,6 @@ class FromRankZero:
         # Letting go of each tensor keeps the peak at the larger of the model and the share, not their sum.
         full = self._tensors.pop(name).detach()
         if name not in self._agreed:
-            full = full if self._world.index == 0 else torch.empty_like(full)
             self._world.broadcast(full)
         return None if target is None else own_part(target, full)
 

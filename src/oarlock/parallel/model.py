@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -57,10 +58,12 @@ def parallelize(
     _check(module, axes, dtype)
     fsdp = world.config.mode == "fsdp" and world.runtime.shard_size > 1
     plan = make_plan(module, world.config, fsdp=fsdp, blocks=blocks, tensor_plan=tensor_plan)
+    if plan.divided:
+        _warn_of_shared_memory(module)
     _parallelized.add(module)
     buffers = FromRankZero({slot.name: slot.value for slot in buffer_slots(module)}, axes.world)
     for slot in buffer_slots(module):
-        slot.value.data = cast(Tensor, buffers(slot.name, slot.value))
+        buffers(slot.name, None)
     source = FromRankZero({slot.name: slot.value for slot in parameter_slots(module)}, axes.world)
     applied = apply(module, plan, world, axes, source, dtype)
     applied.context.rng.seed = axes.world.gather(torch.initial_seed() % 2**52)[0]
@@ -298,6 +301,18 @@ def _needs_every_replica(applied: Applied, *, gradients: bool) -> bool:
 def _may_communicate(own: Applied) -> bool:
     others = [model._applied for model in _models if model._applied is not own]
     return any(norm.training for norm in own.synced_norms) or any(other.plan.fsdp for other in others)
+
+
+def _warn_of_shared_memory(module: nn.Module) -> None:
+    names: dict[int, str] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.numel() and (other := names.setdefault(parameter.data_ptr(), name)) != name:
+            warnings.warn(
+                f"{other!r} and {name!r} are two parameters in the same memory, which this layout parts, so "
+                "training will differ from one process; tie them as one parameter: a.weight = b.weight",
+                stacklevel=3,
+            )
+            return
 
 
 def _check(module: nn.Module, axes: Axes, dtype: torch.dtype | None) -> None:
