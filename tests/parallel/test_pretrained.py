@@ -17,11 +17,13 @@ from support import real_models
 from support.parity import layout
 from support.training import Net, assert_identical
 from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
 
 import oarlock
 from oarlock.cli.main import main
 from oarlock.errors import CheckpointError, JobFailed
-from oarlock.parallel import pretrained
+from oarlock.parallel.pretrained.conversion import steps_for
+from oarlock.parallel.pretrained.description import describe
 from oarlock.parallel.pretrained.folder import shard_bytes
 from oarlock.system import progress
 
@@ -35,10 +37,6 @@ LAYOUTS = {
     "pipeline x tensor": pytest.param(4, layout(pp=2, tp=2), marks=pytest.mark.heavy),
     "hybrid": pytest.param(4, layout(fsdp=True, shard_size=2), marks=pytest.mark.heavy),
 }
-
-
-def save_pretrained(model, folder, **options):
-    pretrained.save_pretrained(model.module, model._axes, folder, **options)
 
 
 def seeded(build):
@@ -85,7 +83,7 @@ def test_every_layout_and_its_checkpoint_give_what_the_libraries_own_saving_does
     def save(world):
         for name, build in builds.items():
             model = oarlock.parallelize(seeded(build))
-            save_pretrained(model, tmp_path / name, max_shard_size="20kB")
+            model.save_pretrained(tmp_path / name, max_shard_size="20kB")
             oarlock.save(tmp_path / "checkpoints" / name, model, trainable_only=name == "lora")
 
     oarlock.spawn(save, size, config=config, timeout=200)
@@ -113,6 +111,23 @@ def test_every_layout_and_its_checkpoint_give_what_the_libraries_own_saving_does
     assert any(".experts.3.w3." in key for key in weights_in(tmp_path / "mixtral"))
 
 
+@pytest.mark.parametrize("name", ["NomicBertModel", "Ernie4_5_VLMoeForConditionalGeneration"])
+def test_tensors_that_transformers_converts_together_are_taken_a_block_at_a_time(name):
+    kind = getattr(hf, name)
+    config = kind.config_class()
+    text = config.get_text_config()
+    text.num_hidden_layers, text.moe_num_experts = 3, 2
+    text.mlp_layer_types = ["dense", "sparse", "sparse"]
+    with torch.device("meta"):
+        net = kind(config)
+    empty = net.state_dict()
+    description = describe(net, {key: (each.shape, each.dtype) for key, each in empty.items()}, {})
+    steps = steps_for(description.keys["model.safetensors"], empty, description, None)
+    assert 1 < max(len(step.sources) for step in steps) <= 4
+    written = [key for step in steps for key in step.run({key: empty[key] for key in step.sources})]
+    assert sorted(written) == sorted(revert_weight_conversion(net, dict(empty)))
+
+
 def test_saving_over_the_mapped_source_in_another_dtype_leaves_no_stale_file(alone, tmp_path):
     original = seeded(real_models.llama)
     original.save_pretrained(tmp_path, max_shard_size="20kB")
@@ -121,7 +136,7 @@ def test_saving_over_the_mapped_source_in_another_dtype_leaves_no_stale_file(alo
     others = {"config.json", "generation_config.json", "tokenizer.json"}
 
     for dtype, size in [(torch.bfloat16, "5GB"), (torch.float16, 30_000), (None, "20kB"), (None, "1MiB")]:
-        save_pretrained(model, tmp_path, dtype=dtype, max_shard_size=size)
+        model.save_pretrained(tmp_path, dtype=dtype, max_shard_size=size)
         index = tmp_path / "model.safetensors.index.json"
         expected = {"model.safetensors"}
         if shard_bytes(size) < 10**6:
@@ -140,7 +155,7 @@ def test_weights_tied_or_untied_by_hand_and_compiled_blocks_load(alone, tmp_path
     net.model.layers[1].mlp = net.model.layers[0].mlp
     expected = net.state_dict()
     net.model.layers[2] = torch.compile(net.model.layers[2], backend="eager")
-    save_pretrained(oarlock.parallelize(net), tmp_path)
+    oarlock.parallelize(net).save_pretrained(tmp_path)
     assert_identical(reloaded(hf.LlamaForCausalLM, tmp_path).state_dict(), expected)
 
 
@@ -160,20 +175,20 @@ def test_adapters_go_beside_their_base_and_bring_resized_embeddings(alone, tmp_p
     with pytest.warns(
         UserWarning, match=r"1 trainable parameters, such as .*up_proj.weight, are in no adapter"
     ):
-        save_pretrained(oarlock.parallelize(net), tmp_path)
+        oarlock.parallelize(net).save_pretrained(tmp_path)
 
     assert before.items() < files_in(tmp_path).items()
     for name, folder in [("default", tmp_path), ("other", tmp_path / "other")]:
         net.set_adapter(name)
         assert_identical(peft.PeftModel.from_pretrained(base(), folder)(TOKENS).logits, net(TOKENS).logits)
     with pytest.warns(UserWarning, match="also holds an adapter"):
-        save_pretrained(oarlock.parallelize(real_models.llama()), tmp_path)
+        oarlock.parallelize(real_models.llama()).save_pretrained(tmp_path)
 
 
 def test_an_adapter_that_transformers_added_is_saved_alone(alone, tmp_path):
     net = seeded(real_models.llama)
     net.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
-    save_pretrained(oarlock.parallelize(net), tmp_path)
+    oarlock.parallelize(net).save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(seeded(real_models.llama), tmp_path)
     assert_identical(loaded(TOKENS).logits, net(TOKENS).logits)
 
@@ -183,7 +198,7 @@ def test_prompt_tuning_is_refused_but_has_checkpoints(alone, tmp_path):
     model = oarlock.parallelize(peft.get_peft_model(real_models.llama(), config))
     oarlock.save(tmp_path, model)
     with pytest.raises(CheckpointError, match="peft computes what it saves for a PromptTuningConfig"):
-        save_pretrained(model, tmp_path)
+        model.save_pretrained(tmp_path)
 
 
 def test_an_export_without_transformers_has_the_modules_own_keys(alone, tmp_path, monkeypatch, capsys):
@@ -208,7 +223,7 @@ def test_any_other_module_gets_its_tensors_alone(alone, tmp_path):
     net.register_buffer("steps", torch.arange(6).view(2, 3).T)
     net.register_buffer("wide", torch.randn(300_000, 2).T * 1e5)
     with pytest.warns(UserWarning) as caught:
-        save_pretrained(oarlock.parallelize(net), tmp_path, dtype=torch.float16)
+        oarlock.parallelize(net).save_pretrained(tmp_path, dtype=torch.float16)
     said = "".join(str(each.message) for each in caught)
     assert "_extra_state is left out" in said and "wide has values that are infinite" in said
     expected = net.half().state_dict()
@@ -231,7 +246,7 @@ def test_bad_arguments_are_refused(alone, tmp_path, monkeypatch, folder, options
     monkeypatch.chdir(tmp_path)
     Path("file").touch()
     with pytest.raises(CheckpointError, match=message):
-        save_pretrained(oarlock.parallelize(Net()), folder, **options)
+        oarlock.parallelize(Net()).save_pretrained(folder, **options)
     assert os.listdir() == ["file"]
 
 
@@ -246,26 +261,26 @@ def test_a_full_disk_raises_on_every_rank_and_neither_it_nor_a_kill_harms_the_fo
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
         with pytest.raises(CheckpointError, match=r"cannot write .*File too large"):
-            save_pretrained(model, folder)
+            model.save_pretrained(folder)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         torch.distributed.barrier()
         assert files_in(folder) == before
         torch.distributed.barrier()
         os.fsync = lambda fd: "00002-of" in os.readlink(f"/proc/self/fd/{fd}") and signal.raise_signal(9)
-        save_pretrained(model, folder, max_shard_size="20kB")
+        model.save_pretrained(folder, max_shard_size="20kB")
 
     with pytest.raises(JobFailed) as failure:
         oarlock.spawn(fail, 2, config=layout(pp=2), timeout=100)
     assert failure.value.kind == "signal"
     assert {name: data for name, data in files_in(folder).items() if name[0] != "."} == before
     with oarlock.init():
-        save_pretrained(oarlock.parallelize(real_models.llama()), folder)
+        oarlock.parallelize(real_models.llama()).save_pretrained(folder)
     assert {*os.listdir(folder)} == {*before}
 
 
 def test_a_folder_that_is_half_replaced_does_not_load(alone, tmp_path, monkeypatch):
     model, replace, seen = oarlock.parallelize(real_models.llama()), Path.replace, []
-    save_pretrained(model, tmp_path, max_shard_size="50kB")
+    model.save_pretrained(tmp_path, max_shard_size="50kB")
 
     def look_and_replace(source, target):
         with pytest.raises(OSError, match=r"no file named model\.safetensors"):
@@ -274,7 +289,7 @@ def test_a_folder_that_is_half_replaced_does_not_load(alone, tmp_path, monkeypat
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", look_and_replace)
-    save_pretrained(model, tmp_path, max_shard_size="50kB")
+    model.save_pretrained(tmp_path, max_shard_size="50kB")
     assert sorted(seen) == sorted(os.listdir(tmp_path))
 
 
@@ -282,12 +297,12 @@ def test_a_folder_that_is_half_replaced_does_not_load(alone, tmp_path, monkeypat
 def test_memory_grows_by_less_than_two_tensors_and_rank_0_shows_progress(tmp_path, capsys):
     def growth(world):
         model = oarlock.parallelize(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))))
-        save_pretrained(oarlock.parallelize(Net()), tmp_path)  # for what is imported on the way
+        oarlock.parallelize(Net()).save_pretrained(tmp_path)  # for what is imported on the way
         world.release_memory()
         progress._SECONDS = 0
         Path("/proc/self/clear_refs").write_text("5")
         start = psutil.Process().memory_info().rss
-        save_pretrained(model, tmp_path, dtype=torch.bfloat16)
+        model.save_pretrained(tmp_path, dtype=torch.bfloat16)
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - start
 
     first, second = oarlock.spawn(growth, 2, config=layout(fsdp=True), timeout=100)

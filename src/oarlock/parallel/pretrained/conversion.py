@@ -1,6 +1,7 @@
 """Undoes the renaming and fusing that `from_pretrained` does, so that the files have the published keys."""
 
 import json
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,14 +42,41 @@ def steps_for(
     inputs = {key: empty[key] for key in keys}
     with _Origins(inputs) as origins:
         outputs = convert(dict(inputs))
-    steps: dict[str, Step] = {}
+    parts = []
     for name, output in outputs.items():
-        sources = origins.of(output)
-        step = Step(sorted(sources), {name: output}, None if output is inputs[min(sources)] else convert)
-        for other in {id(steps[key]): steps[key] for key in sources if key in steps}.values():
-            step = Step(sorted({*other.sources, *step.sources}), other.outputs | step.outputs, convert)
-        steps |= dict.fromkeys(step.sources, step)
-    return list({id(steps[key]): steps[key] for key in keys if key in steps}.values())
+        sources = sorted(origins.of(output))
+        parts.append(Step(sources, {name: output}, None if output is inputs[sources[0]] else convert))
+    steps = _joined(parts, lambda step: step.sources)
+    # A few converters insist on having several tensors of a block, though they do not mix them.
+    steps = _joined(steps, lambda step: [] if _runs_alone(step, inputs) else [_block_of(step.sources[0])])
+    order = {key: index for index, key in enumerate(keys)}
+    return sorted(steps, key=lambda step: order[step.sources[0]])
+
+
+def _joined(steps: list[Step], labels_of: Callable[[Step], list[str]]) -> list[Step]:
+    """Makes one step of those that have a label in common."""
+    alone: list[Step] = []
+    found: dict[str, tuple[Step, set[str]]] = {}
+    for step in steps:
+        if not (labels := set(labels_of(step))):
+            alone.append(step)
+        for other, theirs in {id(found[label]): found[label] for label in labels if label in found}.values():
+            sources = sorted({*other.sources, *step.sources})
+            step = Step(sources, other.outputs | step.outputs, step.convert or other.convert)
+            labels |= theirs
+        found |= dict.fromkeys(labels, (step, labels))
+    return [*alone, *{id(step): step for step, _ in found.values()}.values()]
+
+
+def _runs_alone(step: Step, empty: dict[str, Tensor]) -> bool:
+    try:
+        return step.run({key: empty[key] for key in step.sources}).keys() == step.outputs.keys()
+    except (KeyError, ValueError):
+        return False
+
+
+def _block_of(key: str) -> str:
+    return re.sub(r"(\.[0-9]+)\..*", r"\1", key)
 
 
 def _model_like(description: Description, module: nn.Module | None) -> Any:
