@@ -75,7 +75,7 @@ class Trainer:
         with (
             self._hooks.deferred() if batch.has_hooks else nullcontext(),
             self._context.rng.preserved(),
-            self._sync.step(check=check),
+            self._sync.step(check=watch),
         ):
             if combine is None:
                 with self._buffers.watched(by_value=check):

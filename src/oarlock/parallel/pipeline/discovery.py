@@ -110,7 +110,7 @@ class Discovery:
 
 
 class _FetchingChunk(Chunk):
-    by_value = True
+    fetches = True
 
     def __init__(self, discovery: Discovery, index: int, received: StageMessage) -> None:
         super().__init__(discovery.stage, index, received, discovery.route)

@@ -64,7 +64,7 @@ class Chunk:
     """Knows its needs from the route, and fails if it turns out to have others."""
 
     effects: SideEffects | None = None
-    by_value = False
+    fetches = False
 
     def __init__(self, stage: Stage, index: int, received: StageMessage, route: Route) -> None:
         self.defers = False
@@ -186,7 +186,7 @@ class Chunk:
         if self.defers:
             self.defers = False
             self._replaying.close()
-            self._buffers = Snapshot(self._stage.saved_buffers, by_value=self.by_value)
+            self._buffers = Snapshot(self._stage.saved_buffers, by_value=self.fetches)
 
     def _run(self, call: int, block: Block, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if block.index not in self._route.blocks:
@@ -220,6 +220,10 @@ class Chunk:
                     partial(self._received.__getitem__, key),
                     is_parameter=False,
                 )
+                if not self.fetches:
+                    # Any use of it ends this pass, so it needs no place in the graph.
+                    tensors.append(leaf)
+                    continue
             self._inputs[key] = leaf.requires_grad_(trainable)
             # The code may change it in place, which a leaf does not allow.
             with torch.enable_grad():
