@@ -1,13 +1,11 @@
 """What surrounds every forward pass: its random seed, its precision, and the parameters that it sees."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import ClassVar
-from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -25,18 +23,22 @@ class RngState:
     So draws differ between replicas and agree within one, whatever the script has seeded.
     """
 
-    _live: ClassVar["WeakSet[RngState]"] = WeakSet()
+    _clock: ClassVar[Iterator[int]] = count()
+    _last_use: ClassVar[dict[int, tuple[int, int]]] = {}
+    """For each model number: when its latest user was made, and when that used it."""
 
     def __init__(self, axes: Axes) -> None:
         self.seed = 0
         self.step = 0
-        self.model: int | None = None
+        self.model = 0
         self._axes = axes
-        self._live.add(self)
+        self._made = next(self._clock)
+        self._was_used = False
 
     def seed_for(self, *key: int, every_replica: bool = False) -> int:
-        if self.model is None:
-            self.model = self._free_number()
+        while self._is_taken(self.model):
+            self.model += 1
+        self._last_use[self.model], self._was_used = (self._made, next(self._clock)), True
         replica = -1 if every_replica else self._axes.data.index
         return hash((self.seed, self.step, replica, *key, *[-2, self.model] * bool(self.model)))
 
@@ -44,12 +46,10 @@ class RngState:
         """Leaves the script's own generators where they were. One process uses them, as a plain loop does."""
         return rng.preserved(self._axes.device) if self._axes.world.size > 1 else nullcontext()
 
-    def _free_number(self) -> int:
-        """Models that are gone give their numbers back, so that a seeded run repeats within a process."""
-        if any(other.model is not None for other in self._live):
-            gc.collect()
-        taken = {other.model for other in self._live}
-        return next(number for number in count() if number not in taken)
+    def _is_taken(self, number: int) -> bool:
+        """By a model that runs beside this one. An earlier one does not count, so a seeded run repeats."""
+        made, used = self._last_use.get(number, (self._made, 0))
+        return used > self._made and (made < self._made or (made > self._made and not self._was_used))
 
 
 @dataclass

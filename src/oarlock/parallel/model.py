@@ -242,7 +242,7 @@ class ParallelModel:
             else make_plan(module, applied.world.config, blocks=[each.name for each in applied.plan.blocks])
         )
         twin_applied = apply(module, plan, applied.world, self._axes, from_shards(originals))
-        twin_applied.context.rng.seed = self._rng.seed
+        twin_applied.context.rng.seed, twin_applied.context.rng.model = self._rng.seed, self._rng.model + 1
         _parallelized.add(module)
         return ParallelModel(twin_applied)
 

@@ -50,7 +50,7 @@ class ModelState:
 
     def set_random(self, state: dict[str, int]) -> None:
         if self.rng and state:
-            self.rng.seed, self.rng.step, self.rng.model = state["seed"], state["step"], state.get("model")
+            self.rng.seed, self.rng.step, self.rng.model = state["seed"], state["step"], state.get("model", 0)
 
 
 class Parallel(Protocol):

@@ -20,7 +20,7 @@ from oarlock.parallel.axes import Axis
 from oarlock.parallel.microbatch import Microbatch
 from oarlock.parallel.pipeline import side_effects
 from oarlock.parallel.pipeline.blocks import Block
-from oarlock.parallel.pipeline.dependencies import Call, ChunkNeeds, Interior, Output, Route, borrowers
+from oarlock.parallel.pipeline.dependencies import Call, ChunkNeeds, Interior, Output, Route
 from oarlock.parallel.pipeline.p2p import P2P
 from oarlock.parallel.pipeline.shared_parameters import SharedParameters
 from oarlock.parallel.pipeline.stage import FINISHED, UNREPEATABLE, Chunk, Stage, StageMessage
@@ -41,7 +41,8 @@ class Discovery:
         self._axis = axis
         self._p2p = p2p
 
-    def run(self, task: Task, microbatch: Microbatch) -> None:
+    def run(self, task: Task, microbatch: Microbatch) -> list[set[Hashable]]:
+        """Returns what each chunk has fetched."""
         stage, chunks, message = self.stage, {}, StageMessage()
         index = 0
         with _eager():
@@ -57,8 +58,8 @@ class Discovery:
         own = {number: (chunk.needs(), chunk.fetched) for number, chunk in chunks.items()}
         everyones = {number: found for each in self._axis.gather(own) for number, found in each.items()}
         needs, fetched = zip(*map(everyones.__getitem__, range(index)), strict=True)
-        self.shared.reduce_gradients(borrowers(list(fetched), self.shared.owner, stage.count))
         self.route.add(list(needs), message.calls)
+        return list(fetched)
 
     def fetch(self, source: Hashable, holder: int) -> list[Tensor]:
         if holder == self.stage.index:

@@ -16,14 +16,14 @@ from oarlock.parallel.buffers import saved_buffers
 from oarlock.parallel.context import ForwardContext
 from oarlock.parallel.microbatch import Microbatch
 from oarlock.parallel.pipeline.blocks import Block, Interceptor
-from oarlock.parallel.pipeline.dependencies import Output, Route
+from oarlock.parallel.pipeline.dependencies import Output, Route, borrowers
 from oarlock.parallel.pipeline.discovery import Discovery
 from oarlock.parallel.pipeline.flags import Flags
 from oarlock.parallel.pipeline.lockstep import Lockstep
 from oarlock.parallel.pipeline.p2p import P2P
 from oarlock.parallel.pipeline.schedule import Pass, schedule
 from oarlock.parallel.pipeline.shared_parameters import SharedParameters
-from oarlock.parallel.pipeline.stage import FAILED, Chunk, Stage, StageMessage
+from oarlock.parallel.pipeline.stage import FAILED, Chunk, LaterGradients, Stage, StageMessage
 from oarlock.parallel.plan import Plan
 from oarlock.parallel.slots import Slot, buffer_slots
 from oarlock.parallel.task import GradientSync, Task
@@ -45,6 +45,7 @@ class Pipeline:
         self._recomputes = config.activation_checkpointing
         self._p2p = P2P(axis)
         self._routes: dict[Hashable, Route] = {}
+        self._fetched: list[set[Hashable]] = []
         self._modules = list(module.modules())
         self.blocks = [
             Block(index, each, module.get_submodule(each.name)) for index, each in enumerate(plan.blocks)
@@ -58,6 +59,7 @@ class Pipeline:
             axes.device,
             self.interceptor,
             Flags(module, list(slots.values())),
+            LaterGradients(list(slots.values())),
             [slot for slot in buffer_slots(module) if not slot.name.startswith(inner)],
             saved_buffers(module, buffer_slots(module)),
         )
@@ -69,6 +71,7 @@ class Pipeline:
         key = task.key, torch.is_grad_enabled(), modes, sum(map(count_forward_hooks, self._modules))
         route = self._routes.get(key) or Route(self.shared.owner, self._axis.size)
         self._routes[key] = route
+        self._fetched = []
         first = max(_FIRST_PASSES - route.passes, 0)
         for microbatch in microbatches[:first]:
             self._discover(route, task, microbatch)
@@ -80,6 +83,13 @@ class Pipeline:
                     "the pipeline alone, which is exact but slow",
                     stacklevel=1,
                 )
+        # Gradients add up in one order however their microbatches ran, so that a resume changes no bit.
+        self._stage.later_gradients.add_up()
+        borrowed = route.borrowers
+        if self._fetched:
+            sources = self._fetched + [chunk.sources for chunk in route.chunks]
+            borrowed = borrowers(sources, self.shared.owner, self._axis.size)
+        self.shared.reduce_gradients(borrowed)
 
     def call(self, forward: Callable[[], Any]) -> Any:
         if ForwardContext.active:
@@ -126,7 +136,8 @@ class Pipeline:
                 slots[name].value.requires_grad_(flag)
         self._stage.flags.begin()
         try:
-            Discovery(self._stage, self._axis, self._p2p, self.shared, route).run(task, microbatch)
+            discovery = Discovery(self._stage, self._axis, self._p2p, self.shared, route)
+            self._fetched += discovery.run(task, microbatch)
         finally:
             self.shared.forget()
             for block in self.blocks:
@@ -172,7 +183,6 @@ class Pipeline:
             if task.train:
                 chunk.catch_up()
             failed = self._end(failed)
-            self.shared.reduce_gradients(route.borrowers)
         return [microbatches[index] for index in failed]
 
     def _receive(self, stage: int) -> StageMessage:

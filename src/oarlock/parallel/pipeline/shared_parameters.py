@@ -24,7 +24,7 @@ class SharedParameters:
         self.fetched: dict[str, Tensor] = {}
         """The values behind this stage's lazy parameters, while a pass needs them."""
         self.written: set[str] = set()
-        self._copies: dict[str, TemporaryCopy] = {}
+        self._new_values: dict[str, Tensor] = {}
         self._stage = stage
         self._p2p = p2p
 
@@ -49,14 +49,17 @@ class SharedParameters:
                 placeholder = self.slots[name].value
                 copy = nn.Parameter(distributed_like(placeholder, part), trainable)
                 vars(copy).update(vars(placeholder))
+                copy.grad = placeholder.grad
                 copies[name] = TemporaryCopy(copy)
         self._p2p.flush()
-        self._copies = copies
         try:
             with swapped((self.slots[name], copy.tensor) for name, copy in copies.items()):
                 yield
         finally:
-            self._copies = {}
+            for name, held in copies.items():
+                self.slots[name].value.grad = held.tensor.grad
+                if held.may_have_changed():
+                    self._new_values[name] = local(held.tensor).detach()
 
     @torch.no_grad()
     def reduce_gradients(self, borrowers: Borrowers) -> None:
@@ -64,9 +67,7 @@ class SharedParameters:
         for name, stages in borrowers.items():
             parameter, owner = self.slots[name].value, self.owner[name]
             if self._stage in stages:
-                copy, value = self._copies.get(name), None
-                if name in self.written or (copy and copy.may_have_changed()):
-                    value = local(parameter) if copy else self.fetched[name]
+                value = self._new_values.pop(name, None)
                 gradient = None if parameter.grad is None else local(parameter.grad)
                 parts = [each for each in (gradient, value) if each is not None]
                 self._p2p.send(owner, (gradient is not None, value is not None), parts)
@@ -81,5 +82,6 @@ class SharedParameters:
         self._p2p.flush()
 
     def forget(self) -> None:
+        self._new_values.update((name, self.fetched[name]) for name in self.written)
         self.fetched.clear()
         self.written.clear()

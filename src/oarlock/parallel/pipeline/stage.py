@@ -4,8 +4,8 @@ A chunk runs the script's function from its start. First it replays the earlier 
 skipped, and return what was received, or lazy tensors. Then it runs its own blocks, and abandons the rest.
 """
 
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pickle import PicklingError
@@ -25,7 +25,7 @@ from oarlock.parallel.pipeline.blocks import Block, Interceptor
 from oarlock.parallel.pipeline.dependencies import Call, Interior, Output, Route
 from oarlock.parallel.pipeline.flags import Flags
 from oarlock.parallel.pipeline.side_effects import SideEffects
-from oarlock.parallel.slots import Slot
+from oarlock.parallel.slots import Slot, add_gradient
 from oarlock.parallel.task import Task
 from oarlock.world import tree
 
@@ -42,6 +42,34 @@ class StageMessage:
     state: int = RUNNING
 
 
+class LaterGradients:
+    """Keeps apart what each of a stage's later chunks adds, since schedules order chunks differently."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = slots
+        self._of_chunk: dict[int, list[Tensor | None]] = {}
+
+    @contextmanager
+    def of_chunk(self, index: int) -> Iterator[None]:
+        others = self._exchange(self._of_chunk.get(index) or [None] * len(self._slots))
+        try:
+            yield
+        finally:
+            self._of_chunk[index] = self._exchange(others)
+
+    def add_up(self) -> None:
+        for index in sorted(self._of_chunk):
+            for slot, gradient in zip(self._slots, self._of_chunk.pop(index), strict=True):
+                if gradient is not None:
+                    add_gradient(slot.value, gradient)
+
+    def _exchange(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        before = [slot.value.grad for slot in self._slots]
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            slot.value.grad = gradient
+        return before
+
+
 @dataclass
 class Stage:
     """What the chunks of one rank share."""
@@ -51,6 +79,7 @@ class Stage:
     device: torch.device
     interceptor: Interceptor
     flags: Flags
+    later_gradients: LaterGradients
     outer_buffers: list[Slot]
     saved_buffers: list[Slot]
     written_buffers: set[Slot] = field(default_factory=set)
@@ -118,7 +147,7 @@ class Chunk:
         # Checkpointing may run the forward pass again.
         self._stage.flags.write(self._flags)
         ForwardContext.is_padding = self._is_padding
-        with lazy.running(self):
+        with lazy.running(self), self._accumulating():
             if input_grads_first and roots and inputs and _can_run_twice(roots):
                 found = torch.autograd.grad(
                     roots, list(inputs.values()), given, retain_graph=True, allow_unused=True
@@ -135,7 +164,7 @@ class Chunk:
 
     def catch_up(self) -> None:
         if self._postponed:
-            with lazy.running(self):
+            with lazy.running(self), self._accumulating():
                 self._postponed()
 
     def visit(self, block: Block, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -181,6 +210,10 @@ class Chunk:
 
     def note_write(self, parameter: str) -> None:
         self._leave(FAILED)
+
+    def _accumulating(self) -> AbstractContextManager[None]:
+        is_later = self._index >= self._stage.count
+        return self._stage.later_gradients.of_chunk(self._index) if is_later else nullcontext()
 
     def _go_live(self) -> None:
         if self.defers:
